@@ -39,7 +39,7 @@ def chart_files():
     about = {
         "apiVersion": "v2",
         "name": "torchrelay",
-        "description": "The operator of Kubeflow's and KubeDL's PyTorchJobs.",
+        "description": "The operator of Kubeflow's and KubeDL's PyTorchJobs, and of TrainJobs.",
         "version": package["Version"],
         "appVersion": package["Version"],
     }
@@ -54,7 +54,10 @@ def chart_files():
         "properties": schema["properties"] | {"global": {}},
         "additionalProperties": False,
     }
-    templates = manifests.templates() | {"uninstall": manifests.uninstall_hook()}
+    templates = manifests.templates() | {
+        "trainjobs": manifests.train_jobs_hook(),
+        "uninstall": manifests.uninstall_hook(),
+    }
     return {
         "Chart.yaml": f"# {NOTICE}\n{dump_yaml([about])}",
         "values.yaml": f"# {NOTICE}\n{values}",

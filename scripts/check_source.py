@@ -1,8 +1,9 @@
-"""Check two rules that ruff and import-linter cannot express. `make lint` runs this.
+"""Check three rules that ruff and import-linter cannot express. `make lint` runs this.
 
 1. Only the KubeDL packages test for KubeDL. Other code asks the job's `Dialect`.
 2. No code parses torchrelay's own messages, so rewording one never changes behaviour. A string counts as
    such a parser if code searches for it, and a message anywhere in the source has the same words.
+3. In the planner, only `plan/trainer` knows of TrainJobs.
 """
 
 import ast
@@ -83,11 +84,11 @@ def searched_strings(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int
                 yield path, getattr(term, "lineno", 0), literal
 
 
-def _imports_kubedl(node: ast.AST) -> bool:
+def _imports(node: ast.AST, package: str) -> bool:
     if not isinstance(node, ast.Import | ast.ImportFrom):
         return False
     paths = (getattr(node, "module", None) or "", *(alias.name for alias in node.names))
-    return any("kubedl" in path.lower().split(".") for path in paths)
+    return any(package in path.lower().split(".") for path in paths)
 
 
 def kubedl_tests(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int, str]]:
@@ -97,12 +98,25 @@ def kubedl_tests(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int, st
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and node.attr == "kubedl":
                 yield path, node.lineno, "reads `.kubedl`; ask the job's Dialect"
-            elif _imports_kubedl(node) and path not in MAY_IMPORT_KUBEDL:
+            elif _imports(node, "kubedl") and path not in MAY_IMPORT_KUBEDL:
                 yield path, getattr(node, "lineno", 0), "imports KubeDL's code; ask the job's Dialect"
         for term in search_terms(tree):
             for literal in strings_in(term, constants_of(tree)):
                 if "kubedl" in str(literal.value).lower():
                     yield path, literal.lineno, f"compares with {literal.value!r}; ask the job's Dialect"
+
+
+def train_job_tests(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int, str]]:
+    for path, tree in trees.items():
+        is_exempt = path.startswith("torchrelay/plan/trainer/") or path == "torchrelay/plan/__init__.py"
+        if is_exempt or not path.startswith("torchrelay/plan/"):
+            continue
+        compared = (each for term in search_terms(tree) for each in strings_in(term, constants_of(tree)))
+        named = {each for each in compared if re.search(r"(?i)trainjob|trainer\.kubeflow", str(each.value))}
+        for node in ast.walk(tree):
+            is_read = isinstance(node, ast.Attribute) and node.attr == "trainer"
+            if is_read or node in named or _imports(node, "trainer"):
+                yield path, getattr(node, "lineno", 0), "tests for a TrainJob; add a hook"
 
 
 def message_parsers(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int, str]]:
@@ -121,7 +135,7 @@ def message_parsers(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int,
 
 def violations(root: Path) -> list[str]:
     trees = {path.relative_to(root).as_posix(): ast.parse(path.read_bytes()) for path in root.rglob("*.py")}
-    found = {*kubedl_tests(trees), *message_parsers(trees)}
+    found = {*kubedl_tests(trees), *train_job_tests(trees), *message_parsers(trees)}
     return [f"{path}:{line}: {problem}" for path, line, problem in sorted(found)]
 
 

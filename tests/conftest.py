@@ -50,7 +50,7 @@ def _isolated(monkeypatch, tmp_path_factory):
 
 def _prepare(lab):
     with lab.network():
-        run_cli("install", "--crds-only", "--config", lab.kubeconfig, env={"NO_PROXY": "*"})
+        run_cli("install", "--crds-only", "--trainjobs", "--config", lab.kubeconfig, env={"NO_PROXY": "*"})
     for image in (GIT_IMAGE, RSYNC_IMAGE, TENSORBOARD_IMAGE):
         lab.image(image)
 

@@ -1,4 +1,4 @@
-"""The lint script finds each way to test for KubeDL or to parse one of our messages."""
+"""The lint script finds each way to test for a dialect or to parse one of our messages."""
 
 import pytest
 
@@ -32,6 +32,15 @@ def test_a_violation_is_reported_except_where_it_is_allowed(tmp_path, code, allo
     [violation] = check(tmp_path / "one", "client/a.py", code)
     assert violation.startswith("torchrelay/client/a.py:1: ")
     assert check(tmp_path / "other", allowed_in, code) == []
+
+
+@pytest.mark.parametrize(
+    "code", ["if job.trainer: pass", "from torchrelay.dialects import trainer", 'dialect.KIND == "TrainJob"']
+)
+def test_only_its_own_package_of_the_planner_knows_of_train_jobs(tmp_path, code):
+    [violation] = check(tmp_path / "one", "plan/supervised/a.py", code)
+    assert violation.startswith("torchrelay/plan/supervised/a.py:1: ")
+    assert check(tmp_path / "other", "plan/trainer/a.py", code) == []
 
 
 def test_another_programs_message_may_be_parsed(tmp_path):

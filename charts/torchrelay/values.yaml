@@ -21,6 +21,9 @@ supervisedNetworkPolicies: true
 # Add a ServiceMonitor and a PrometheusRule, for the Prometheus Operator.
 monitoring: false
 
+# Run Kubeflow's TrainJobs too, and install their missing CRDs and stock runtime.
+trainjobs: false
+
 # Install and upgrade the CRDs. They are never deleted.
 crds: true
 

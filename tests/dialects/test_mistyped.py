@@ -53,7 +53,9 @@ def test_a_job_with_any_field_mistyped_is_listed_explained_and_corrected(make, w
         assert info.name == explain(Facts(job, NOW)).name == history_of(job, NOW).name == "train", path
         assert all(isinstance(value, str) for value in declared_variables(job).values()), path
         assert registry.dialect_of(stored).is_ours(stored), path
-        assert "spec" in registry.update_patch(stored, three_way_merge(stored, job, good)), path
+        assert "spec" in registry.update_patch(
+            stored, three_way_merge(stored, job, good, registry.dialect_of(stored).SUSPEND_PATH)
+        ), path
 
 
 def test_the_output_is_found_beside_a_mistyped_variable():

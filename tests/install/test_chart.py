@@ -55,7 +55,11 @@ def test_the_chart_and_the_manuals_rbac_table_are_current():
 
 @pytest.mark.parametrize(
     "values",
-    [{}, EVERYTHING, {"gangSchedulerName": "scheduler-plugins-scheduler", "crds": False, "replicas": 0}],
+    [
+        {},
+        EVERYTHING,
+        {"gangSchedulerName": "scheduler-plugins-scheduler", "crds": False, "replicas": 0, "trainjobs": True},
+    ],
     ids=["defaults", "everything", "the other branches"],
 )
 def test_helm_gives_what_install_prints(values, tmp_path):

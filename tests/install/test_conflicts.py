@@ -46,3 +46,9 @@ def ours(namespace, watched):
 )
 def test_conflicts(candidate, is_conflict):
     assert bool(list(conflicts_in(candidate, "deployment", "ops", "research"))) is is_conflict
+
+
+@pytest.mark.parametrize("trainjobs", [True, False])
+def test_kubeflow_trainers_controller_conflicts_only_over_train_jobs(trainjobs):
+    theirs = workload("ghcr.io/kubeflow/trainer/trainer-controller-manager:v2.3.0")
+    assert len(list(conflicts_in(theirs, "deployment", "ops", "research", trainjobs=trainjobs))) == trainjobs

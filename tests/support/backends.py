@@ -19,6 +19,8 @@ ARENA = str(Path(sys.executable).with_name("arena"))
 API_OF = {
     "pytorchjobs": "apis/kubeflow.org/v1",
     "kubedljobs": "apis/training.kubedl.io/v1alpha1",
+    "trainjobs": "apis/trainer.kubeflow.org/v1alpha1",
+    "trainingruntimes": "apis/trainer.kubeflow.org/v1alpha1",
     "deployments": "apis/apps/v1",
     "replicasets": "apis/apps/v1",
     "horizontalpodautoscalers": "apis/autoscaling/v2",
@@ -237,7 +239,7 @@ class ClusterFixture(BackendFixture):
     def _clean(self, namespaces):
         for namespace in namespaces:
             # Pods first, as the garbage collector would give them 30 s; and last, as owners make them again.
-            for kind in ("pods", *JOB_KINDS, "deployments", "replicasets", "pods"):
+            for kind in ("pods", "trainjobs", *JOB_KINDS, "deployments", "replicasets", "pods"):
                 self.lab.request("DELETE", api_path(kind, namespace), {"gracePeriodSeconds": 1})
             self._release_pods(namespace)
 
@@ -259,6 +261,7 @@ class OperatorProcess:
         self.arguments = [
             f"--advertise={GATEWAY}:{self._port.getsockname()[1]}",
             FORGET_DEVICE_FAULTS,
+            "--trainjobs",
             *arguments,
         ]
 

@@ -32,7 +32,9 @@ class DeployedOperator:
         values = self.cluster.folder / ".operator-values.yaml"
         values.write_text(f"extraArgs: [{FORGET_DEVICE_FAULTS}]")
         # Another test's stand-in for a rival is none of this one's business.
-        self.install(f"--image={self._image}", "--no-crds", "--ignore-rivals", f"--values={values}")
+        self.install(
+            f"--image={self._image}", "--no-crds", "--trainjobs", "--ignore-rivals", f"--values={values}"
+        )
         return self
 
     def __exit__(self, *_):

@@ -77,7 +77,7 @@ class Training:
 
     def signal_victim(self, number, attempt=1):
         inside = self.journal(attempt, "from")[self.victim][-1]
-        os.kill(next(pid for pid in self.victims_pids() if _innermost_pid(pid) == inside), number)
+        os.kill(next(pid for pid in self.victims_pids() if innermost_pid(pid) == inside), number)
 
     def victims_pids(self):
         """The agent first."""
@@ -111,7 +111,7 @@ class Training:
         return cause
 
 
-def _innermost_pid(pid):
+def innermost_pid(pid):
     try:
         return Path(f"/proc/{pid}/status").read_text().partition("NSpid:")[2].splitlines()[0].split()[-1]
     except OSError:

@@ -5160,6 +5160,29 @@ spec:
               codeCommit:
                 type: string
                 description: The commit that the first git sync fetched, and that later pods get too.
+              auxiliaryPods:
+                type: object
+                additionalProperties:
+                  type: object
+                  description: A pod that does not train, such as an initializer.
+                  properties:
+                    succeeded:
+                      type: boolean
+                      description: Whether it has succeeded. It then never runs again.
+                    failures:
+                      type: integer
+                      format: int32
+                      minimum: 0
+                      description: How often it has failed.
+                    lastFailed:
+                      type: string
+                      description: The UID prefix of the last pod that is counted in failures.
+                    abandoned:
+                      type: integer
+                      format: int32
+                      minimum: 0
+                      description: How many of its pods were left on lost nodes. Those keep their names, so the next has this suffix.
+                description: Of a TrainJob, the pods of its initializers and other jobs, by name.
               lastReconcileTime:
                 type: string
                 description: Written by Kubeflow's operators only.
@@ -10139,6 +10162,29 @@ spec:
               codeCommit:
                 type: string
                 description: The commit that the first git sync fetched, and that later pods get too.
+              auxiliaryPods:
+                type: object
+                additionalProperties:
+                  type: object
+                  description: A pod that does not train, such as an initializer.
+                  properties:
+                    succeeded:
+                      type: boolean
+                      description: Whether it has succeeded. It then never runs again.
+                    failures:
+                      type: integer
+                      format: int32
+                      minimum: 0
+                      description: How often it has failed.
+                    lastFailed:
+                      type: string
+                      description: The UID prefix of the last pod that is counted in failures.
+                    abandoned:
+                      type: integer
+                      format: int32
+                      minimum: 0
+                      description: How many of its pods were left on lost nodes. Those keep their names, so the next has this suffix.
+                description: Of a TrainJob, the pods of its initializers and other jobs, by name.
               lastReconcileTime:
                 type: string
                 description: Written by Kubeflow's operators only.

@@ -96,6 +96,9 @@ spec:
         {{- if not .Values.supervisedNetworkPolicies }}
         - --no-supervised-network-policies
         {{- end }}
+        {{- if .Values.trainjobs }}
+        - --trainjobs
+        {{- end }}
         {{- range .Values.extraArgs }}
         - {{ toJson . }}
         {{- end }}

@@ -125,6 +125,65 @@ rules:
   - delete
 {{- end }}
 {{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs
+  verbs:
+  - get
+  - list
+  - watch
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs/status
+  verbs:
+  - patch
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs/finalizers
+  verbs:
+  - update
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainingruntimes
+  verbs:
+  - get
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - kubeflow.org
+  resources:
+  - pytorchjobs
+  verbs:
+  - create
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - ""
+  resources:
+  - persistentvolumeclaims
+  verbs:
+  - get
+  - create
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - jobset.x-k8s.io
+  resources:
+  - jobsets
+  verbs:
+  - get
+{{- end }}
 {{- if eq .Values.gangSchedulerName "volcano" }}
 - apiGroups:
   - scheduling.volcano.sh
@@ -309,6 +368,65 @@ rules:
   - delete
 {{- end }}
 {{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs
+  verbs:
+  - get
+  - list
+  - watch
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs/status
+  verbs:
+  - patch
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs/finalizers
+  verbs:
+  - update
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainingruntimes
+  verbs:
+  - get
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - kubeflow.org
+  resources:
+  - pytorchjobs
+  verbs:
+  - create
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - ""
+  resources:
+  - persistentvolumeclaims
+  verbs:
+  - get
+  - create
+{{- end }}
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - jobset.x-k8s.io
+  resources:
+  - jobsets
+  verbs:
+  - get
+{{- end }}
 {{- if eq .Values.gangSchedulerName "volcano" }}
 - apiGroups:
   - scheduling.volcano.sh
@@ -451,6 +569,18 @@ rules:
   - get
   - list
   - watch
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs
+  - trainjobs/status
+  - trainingruntimes
+  verbs:
+  - get
+  - list
+  - watch
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -472,6 +602,18 @@ rules:
   - get
   - list
   - watch
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs
+  - trainjobs/status
+  - trainingruntimes
+  verbs:
+  - get
+  - list
+  - watch
+{{- end }}
 - apiGroups:
   - kubeflow.org
   - training.kubedl.io
@@ -491,4 +633,49 @@ rules:
   verbs:
   - update
   - patch
+{{- if .Values.trainjobs }}
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs
+  - trainingruntimes
+  verbs:
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+{{- end }}
+{{- end }}
+{{- if .Values.trainjobs }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: "torchrelay-runtimes-{{ .Release.Namespace }}"
+  labels:
+    app.kubernetes.io/name: torchrelay
+rules:
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - clustertrainingruntimes
+  verbs:
+  - get
+  - list
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: "torchrelay-runtimes-{{ .Release.Namespace }}"
+  labels:
+    app.kubernetes.io/name: torchrelay
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: "torchrelay-runtimes-{{ .Release.Namespace }}"
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:authenticated
 {{- end }}

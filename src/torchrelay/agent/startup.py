@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchrelay.agent import processes
+from torchrelay.agent.command.function import ShellInstallation, find_function
 from torchrelay.agent.command.parser import parse_command
 from torchrelay.agent.secrets import SecretMasker
 from torchrelay.agent.spawner import RankSpawner, SetupStep
@@ -65,7 +66,15 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
             fetch = FileFetch(store_for(os.environ.get(OUTPUT_VARIABLE, "")), location, scratch, secrets)
             # The requirements may name the project's files, or else bring the driver for a URL.
             steps.insert(len(steps) if "://" in fetch.store else 0, fetch)
-        command = parse_command(words, dict(os.environ))
+        runs = words
+        if function := find_function(words):
+            runs = function.write(scratch / "function")
+            # As if its file were in the working directory.
+            os.environ["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [str(Path.cwd()), os.environ.get("PYTHONPATH")])
+            )
+            steps += [ShellInstallation(function.installation)] if function.installation else []
+        command = parse_command(runs, dict(os.environ), needs_launcher=settings.needs_launcher)
         spawner = RankSpawner(command, location, settings, steps)
 
         # The fork server is importing by now, so these imports delay nothing.

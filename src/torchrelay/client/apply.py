@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from torchrelay.client.backend import Applied, Backend, ClusterAccess, ClusterError, identity
-from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing
+from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing, translated_errors
+from torchrelay.client.kubernetes.train_jobs import runtime_path
 from torchrelay.dialects.config_maps import read_config_map, referenced_names
 from torchrelay.dialects.files import ManifestDocument, read_manifests
-from torchrelay.dialects.registry import outline, to_job, update_patch
+from torchrelay.dialects.registry import dialect_of, outline, update_patch
+from torchrelay.dialects.trainer.runtimes import TORCH_DISTRIBUTED, runtime_ref, with_runtime
 from torchrelay.dialects.yaml import MAX_BYTES
 from torchrelay.kube import Api, KubeError
+from torchrelay.kube.errors import suppress_status
 from torchrelay.kube.resources import APPLY_PATCH, AS_TORCHRELAY, Resource
 from torchrelay.model import patch
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
@@ -40,7 +43,7 @@ def local_files(
     `namespace` is that of a document which names none.
     """
     files, used = {}, []
-    wanted = set(referenced_names(to_job(job))) if others else ()
+    wanted = set(referenced_names(outline(job))) if others else ()
     for found in others:
         metadata = found.manifest["metadata"]
         is_beside = metadata.get("namespace", namespace) == job["metadata"].get("namespace", namespace)
@@ -51,6 +54,28 @@ def local_files(
                 raise error.found_in(found.source) from None
             used.append(found)
     return files, used
+
+
+def with_its_runtime(
+    job: Manifest, others: Sequence[ManifestDocument], namespace: str, api: Api | None
+) -> tuple[Manifest, list[ManifestDocument]]:
+    """Return a TrainJob with its runtime, and the document that this came from, if any.
+
+    A runtime in the files comes before the cluster's. This machine has only the stock one.
+    """
+    reference, namespace = runtime_ref(job["spec"]), job["metadata"].get("namespace", namespace)
+    with translated_errors():
+        if api and is_missing(api, f"/apis/{job['apiVersion']}"):
+            raise ClusterError("the cluster does not know TrainJobs; run 'torchrelay install --trainjobs'")
+    if given := [each for each in others if reference.is_of(each.manifest, namespace)]:
+        return with_runtime(job, given[-1].manifest["spec"]), given
+    if api is None:
+        is_stock = "runtime" not in job["spec"] and reference.is_of(TORCH_DISTRIBUTED, namespace)
+        return with_runtime(job, TORCH_DISTRIBUTED["spec"]) if is_stock else job, []
+    with translated_errors(), suppress_status(404):
+        if path := runtime_path(job, namespace):
+            return with_runtime(job, api.request("GET", path)["spec"]), []
+    return with_runtime(job, None), []
 
 
 def store_all(
@@ -91,7 +116,11 @@ def _store(backend: Backend, manifest: Manifest, files: Files, *, dry_run: bool 
             "metadata.name",
             f"{identity(manifest)[1]!r} names a job of {before['apiVersion']}; delete that, or rename this",
         )
-    wanted = patch.three_way_merge(before, outline(before), manifest) if is_shared else manifest
+    wanted = (
+        patch.three_way_merge(before, outline(before), manifest, dialect_of(before).SUSPEND_PATH)
+        if is_shared
+        else manifest
+    )
     after = backend.patch(*identity(manifest), update_patch(before, wanted), dry_run=dry_run)
     return Applied("unchanged" if _user_fields(before) == _user_fields(after) else "configured", after)
 

@@ -30,6 +30,7 @@ from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.client.kubernetes.nodes import has_node
 from torchrelay.client.kubernetes.preflight import ClusterFields
+from torchrelay.client.kubernetes.train_jobs import is_train_job
 from torchrelay.client.lookup import find_container, find_instance, parse_selector
 from torchrelay.dialects.expansion import check_expansion
 from torchrelay.dialects.registry import (
@@ -40,6 +41,7 @@ from torchrelay.dialects.registry import (
     read_status,
     to_job,
 )
+from torchrelay.dialects.trainer.runtimes import with_runtime
 from torchrelay.kube import Config
 from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
 from torchrelay.model.job import QUEUE_ANNOTATION, Job
@@ -83,7 +85,7 @@ class Client:
     `local=True` means this machine and `False` a cluster. By default TORCHRELAY_LOCAL decides, and then
     whether a cluster is configured. `notify` receives warnings and notes. With `isolate_users`, other users'
     jobs are hidden in the namespaces where Arena would hide them. `api_versions` are the dialects whose jobs
-    the client sees: by default Kubeflow's and KubeDL's.
+    the client sees: by default Kubeflow's and KubeDL's PyTorchJobs, and TrainJobs.
     """
 
     def __init__(
@@ -140,8 +142,21 @@ class Client:
 
         Nothing is created.
         """
-        manifest = normalise(document, self._find_field)
-        check_annotations(manifest["metadata"].get("annotations", {}))
+        manifest, _ = self._with_runtime(normalise(document, self._find_field), (), namespace)
+        return self._prepare(manifest, files, namespace)
+
+    def _with_runtime(
+        self, manifest: Manifest, others: Sequence["ManifestDocument"], namespace: str | None = None
+    ) -> tuple[Manifest, builtins.list["ManifestDocument"]]:
+        """Return a job with its runtime if it is a TrainJob, and those of `others` that this took."""
+        if not is_train_job(manifest):
+            return manifest, []
+        from torchrelay.client.apply import with_its_runtime
+
+        return with_its_runtime(manifest, others, namespace or self.namespace, self._api)
+
+    def _prepare(self, manifest: Manifest, files: Files | None, namespace: str | None = None) -> Manifest:
+        check_annotations(manifest["metadata"].get("annotations", {}), dialect_of(manifest).ANNOTATIONS)
         if manifest["apiVersion"] not in self._api_versions:
             wanted = " or ".join(self._api_versions)
             raise InvalidJob("apiVersion", f"is {manifest['apiVersion']!r}, and this client is for {wanted}")
@@ -159,7 +174,7 @@ class Client:
         check_expansion(job)
         for note in (*self.backend.check(job, files or {}), *DIALECTS[job.api_version].advice(job)):
             self._notify(f"{job.name}: {note}")
-        return manifest
+        return with_runtime(manifest, None) if self._api and is_train_job(manifest) else manifest
 
     def create(self, document: Manifest, *, namespace: str | None = None, attached: bool = False) -> Manifest:
         """Start a new job from a manifest, and return the manifest as stored.
@@ -286,7 +301,7 @@ class Client:
         documents = [found for file in files for found in read_file(os.fspath(file), self._find_field)]
         require_job(documents)
         others = [found for found in documents if not found.is_job]
-        jobs = self._prepare_all([each for each in documents if each.is_job], others if self.is_local else [])
+        jobs = self._prepare_all([each for each in documents if each.is_job], others)
         objects = None
         if others and self._api:
             objects = ExtraObjects(self._api, others, self.namespace, is_chosen=self._namespace_is_chosen)
@@ -311,7 +326,8 @@ class Client:
         key = self._key(name, namespace)
         stored = self.backend.get(*key)
         job = to_job(merge_patch(stored, patch))
-        check_annotations(job.annotations.keys() - stored["metadata"].get("annotations", {}).keys())
+        added = job.annotations.keys() - stored["metadata"].get("annotations", {}).keys()
+        check_annotations(added, dialect_of(stored).ANNOTATIONS)
         check_expansion(job)
         return self.backend.patch(*key, patch)
 
@@ -323,7 +339,7 @@ class Client:
         manifest = self.manifest(name, namespace=namespace)
         job = to_job(manifest)
         _require_unfinished(job, "scale")
-        patch = {"spec": dialect_of(manifest).scale_patch(job, workers)}
+        patch = dialect_of(manifest).scale_patch(job, workers)
         if self._api and workers != job.training_size and kueue.allow_resize(self._api, job, self._notify):
             self._notify(f"{name}: it runs only once Kueue admits it at this size; 'why' tells if it fits")
         scaled = self.patch(name, patch, namespace=job.namespace)
@@ -812,16 +828,17 @@ class Client:
     def _prepare_all(
         self, jobs: Iterable["ManifestDocument"], others: Sequence["ManifestDocument"]
     ) -> builtins.list[tuple[Manifest, Files]]:
-        """Return each job with the ConfigMaps that it takes from `others`, and report the rest as skipped."""
+        """Return each job, and on this machine the ConfigMaps that it takes. There the rest is skipped."""
         from torchrelay.client.apply import local_files
 
-        skipped = others
+        skipped = beside = others if self.is_local else []
         prepared: dict[tuple[str, str], tuple[Manifest, Files]] = {}
         for source, document in jobs:
-            files, used = local_files(document, others, self.namespace)
-            skipped = [found for found in skipped if found not in used]
+            document, runtimes = self._with_runtime(document, others)
+            files, used = local_files(document, beside, self.namespace)
+            skipped = [found for found in skipped if found not in (*used, *runtimes)]
             try:
-                manifest = self.prepare(document, files)
+                manifest = self._prepare(document, files)
             except InvalidJob as error:
                 raise error.found_in(source) from None
             key = identity(manifest)

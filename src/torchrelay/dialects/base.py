@@ -1,4 +1,4 @@
-"""The `Dialect` protocol: what differs between the PyTorchJob APIs, and the steps that they share.
+"""The `Dialect` protocol: what differs between the job APIs, and the steps that they share.
 
 `registry` lists the implementations. Code outside them asks a job's dialect, and never tests which one it is.
 """
@@ -43,7 +43,7 @@ _USERS_METADATA = (
 
 
 class Dialect(Protocol):
-    """One API group's PyTorchJob: its CRD, how a manifest becomes a `Job`, and how its pods are labelled."""
+    """One API group's kind of job: its CRD, how a manifest becomes a `Job`, and how its pods are labelled."""
 
     GROUP: str
     VERSION: str
@@ -59,6 +59,10 @@ class Dialect(Protocol):
     """The default restart policy of each role, in rank order."""
     ALLOWS_ZERO_WORKERS: bool = False
     ALLOWS_SPARES: bool = True
+    ANNOTATIONS: tuple[str, ...] = ()
+    """Those of our annotations that no other dialect takes."""
+    SUSPEND_PATH: tuple[str, ...] = ("runPolicy", "suspend")
+    """The field of the spec that Kueue sets."""
 
     JOB_LABEL: str
     ROLE_LABEL: str
@@ -128,20 +132,22 @@ class Dialect(Protocol):
 
     def normalise(self, document: object, find_field: FindField | None) -> Manifest:
         """Validate a user's document, and return the manifest to store: no server fields, no defaults."""
-        _check_kind(document, self.KIND, self.API_VERSION)
+        check_kind(document, self.KIND, self.API_VERSION)
         manifest = checked(document, self.SCHEMA, find_field=find_field)
         metadata, spec = users_metadata(manifest["metadata"]), manifest["spec"]
         roles = spec["pytorchReplicaSpecs"]
         keys = _role_keys(roles, list(self.RESTART_POLICIES))
         spec["pytorchReplicaSpecs"] = {name: roles[key] for name, key in keys.items()}
-        # The name that the server will generate is checked by one of its length.
-        generated = {"name": f"{metadata['generateName']}xxxxx"} if "generateName" in metadata else {}
-        self.build({"metadata": generated | metadata, "spec": spec}, JobStatus())
+        self.build({"metadata": with_sample_name(metadata), "spec": spec}, JobStatus())
         return {"apiVersion": self.API_VERSION, "kind": self.KIND, "metadata": metadata, "spec": spec}
 
     def is_ours(self, manifest: Manifest) -> bool:
         """Return False if another controller runs the job, in which case not even its status is written."""
-        return True
+        return not self.other_manager(manifest)
+
+    def other_manager(self, manifest: Manifest) -> str:
+        """Return the job's `managedBy`, if that is not us."""
+        return ""
 
     @abstractmethod
     def advice(self, job: Job) -> Iterator[str]:
@@ -150,6 +156,10 @@ class Dialect(Protocol):
     def awaited_annotation(self, job: Job) -> str:
         """Return the `key=value` that the job's AIMaster has yet to set before training starts, if any."""
         return ""
+
+    def awaited_roles(self, job: Job) -> list[Role]:
+        """Return the auxiliary roles that have yet to complete before training starts."""
+        return []
 
     def tensorboard_path(self, job: Job) -> str:
         """Return the URL path at which the job's TensorBoard is served, or "" for the root."""
@@ -166,7 +176,7 @@ class Dialect(Protocol):
         """Return the merge patch that suspends or resumes a job."""
 
     def scale_patch(self, job: Job, size: int) -> Manifest:
-        """Return the merge patch to the spec for `size` pods, the Master included and the spares not."""
+        """Return the merge patch for `size` pods, the Master included and the spares not."""
         if WORKER not in job.roles:
             raise InvalidJob("--workers", f"job {job.name} has no Worker role to scale; apply one that has")
         others, spares = job.size - job.roles[WORKER].replicas, job.options.spares * job.supervised
@@ -180,7 +190,11 @@ class Dialect(Protocol):
                 f"{size} is outside job {job.name}'s range; use from {fewest + others} to {most + others}",
             )
         replicas = min(size - others + spares, job.elastic.max_replicas if job.elastic else MAX_REPLICAS)
-        return {"pytorchReplicaSpecs": {job.roles[WORKER].key: {"replicas": replicas}}}
+        return self.size_patch(job, replicas)
+
+    def size_patch(self, job: Job, workers: int) -> Manifest:
+        """Return the merge patch that sets the number of Workers."""
+        return {"spec": {"pytorchReplicaSpecs": {job.roles[WORKER].key: {"replicas": workers}}}}
 
     # Labels and reasons.
 
@@ -222,7 +236,7 @@ class Dialect(Protocol):
         return self.REASON_PREFIX + condition_type
 
 
-def _check_kind(document: object, kind: str, api_version: str) -> None:
+def check_kind(document: object, kind: str, api_version: str) -> None:
     if not isinstance(document, dict):
         raise InvalidJob("", "is not a Kubernetes object; it needs apiVersion, kind, metadata and spec")
     for field, wanted in (("kind", kind), ("apiVersion", api_version)):
@@ -239,6 +253,11 @@ def users_metadata(metadata: Manifest) -> Manifest:
     """Return the metadata without the fields that a server adds."""
     metadata.get("annotations", {}).pop(LAST_APPLIED, None)
     return {key: value for key, value in metadata.items() if key in _USERS_METADATA and value}
+
+
+def with_sample_name(metadata: Manifest) -> Manifest:
+    """Return the metadata with a name as long as the one that the server will generate, if it is to."""
+    return ({"name": f"{metadata['generateName']}xxxxx"} if "generateName" in metadata else {}) | metadata
 
 
 def _role_keys(specs: dict[str, Any], names: Sequence[str]) -> dict[str, str]:
@@ -312,8 +331,6 @@ def _check_supervised(job: Job) -> None:
 
 def _check_names(job: Job) -> None:
     """Raise InvalidJob unless the job's name and namespace give valid names to all its children."""
-    if not job.name:
-        raise InvalidJob("metadata.name", "is missing; give the job a name")
     roles = [*job.roles.values(), *filter(None, [job.ai_master])]
     last_numbers = {role.name: max(role.replicas - 1, 0) for role in roles}
     if job.elastic:
@@ -326,9 +343,16 @@ def _check_names(job: Job) -> None:
             "metadata.name",
             f"has {len(job.name)} characters, too many for its pods' names; use at most {room}",
         )
-    check_job_name("metadata.name", job.name)
-    if job.namespace:
-        check_dns_label("metadata.namespace", job.namespace)
+    check_identity({"name": job.name, "namespace": job.namespace})
+
+
+def check_identity(metadata: Manifest) -> None:
+    """Raise InvalidJob unless a job's name and namespace are valid by themselves."""
+    if not metadata.get("name"):
+        raise InvalidJob("metadata.name", "is missing; give the job a name")
+    check_job_name("metadata.name", metadata["name"])
+    if metadata.get("namespace"):
+        check_dns_label("metadata.namespace", metadata["namespace"])
 
 
 def read_status(manifest: Manifest) -> JobStatus:

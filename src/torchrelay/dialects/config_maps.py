@@ -44,7 +44,7 @@ def read_config_map(manifest: Manifest) -> dict[str, bytes]:
 
 def referenced_names(job: Job) -> Iterator[str]:
     """Yield the names of the ConfigMaps that the job mounts or takes variables from."""
-    for role in job.roles.values():
+    for role in job.all_roles:
         spec = role.pod_spec
         sources = [volume.get("configMap") for volume in spec.get("volumes", ())]
         for container in (*spec.get("initContainers", ()), *spec["containers"]):

@@ -30,11 +30,11 @@ def references(text: str) -> set[str]:
 
 def check_expansion(job: Job) -> None:
     """Raise InvalidJob if a container expands too far. Nested references can double at each level."""
-    for role in job.roles.values():
+    for role in job.all_roles:
         for container in (*role.pod_spec.get("initContainers", ()), *role.pod_spec["containers"]):
             if culprit := first_oversized(container):
                 raise InvalidJob(
-                    f"spec.pytorchReplicaSpecs.{role.name}",
+                    job.field_of(role),
                     f"{culprit} of container {container['name']!r} takes it past {MAX_EXPANDED >> 20} MiB "
                     "once each $(NAME) is expanded; nest fewer references",
                 )

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torchrelay.dialects import kubeflow, registry
+from torchrelay.dialects import kubeflow, registry, trainer
 from torchrelay.dialects.base import users_metadata
+from torchrelay.dialects.trainer import runtimes
 from torchrelay.dialects.yaml import read_documents
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest
 from torchrelay.model.schema import FindField, checked, closest
 
+_JOB_KINDS = (kubeflow.KIND, trainer.KIND)
 _TEXT = {"type": "string"}
 _METADATA = {
     "type": "object",
@@ -31,7 +33,7 @@ class ManifestDocument(NamedTuple):
 
     @property
     def is_job(self) -> bool:
-        return bool(self.manifest["kind"] == kubeflow.KIND)
+        return self.manifest["kind"] in _JOB_KINDS
 
 
 def read_manifests(data: bytes, source: str, find_field: FindField | None = None) -> list[ManifestDocument]:
@@ -45,7 +47,7 @@ def read_manifests(data: bytes, source: str, find_field: FindField | None = None
         position = f"{source}, document {number}" if len(documents) > 1 else source
         for place, item in _unwrap(document, position):
             try:
-                manifest = _non_job(item) if _is_other_kind(item) else registry.normalise(item, find_field)
+                manifest = (_non_job if _is_other_kind(item) else registry.normalise)(item, find_field)
             except InvalidJob as error:
                 raise error.found_in(place) from None
             found.append(ManifestDocument(place, manifest))
@@ -63,23 +65,28 @@ def require_job(found: list[ManifestDocument]) -> None:
 
 
 def _is_other_kind(document: object) -> bool:
-    """Return whether a document is of another kind. A typo for PyTorchJob is not, so it is refused as one."""
+    """Return whether a document is of another kind. A typo for a job's kind is not, and is refused."""
     kind = document.get("kind") if isinstance(document, dict) else None
-    return isinstance(kind, str) and not closest(kind, [kubeflow.KIND])
+    return isinstance(kind, str) and not closest(kind, _JOB_KINDS)
 
 
-def _non_job(document: Manifest) -> Manifest:
+def _non_job(document: Manifest, find_field: FindField | None) -> Manifest:
     """Validate the identity of an object that is not a job, and drop what a server has added."""
     manifest: Manifest = checked(document, _OBJECT, strict=False)
     if not re.fullmatch(r"([a-z0-9][-a-z0-9.]*/)?[a-z0-9]+", manifest["apiVersion"]):
         raise InvalidJob("apiVersion", f"is {manifest['apiVersion'][:60]!r}; write one like v1 or apps/v1")
     manifest.pop("status", None)
+    if manifest["kind"] in trainer.RUNTIME_KINDS:
+        manifest = runtimes.normalise(manifest, find_field)
     return manifest | {"metadata": users_metadata(manifest["metadata"])}
 
 
 def _unwrap(document: Any, place: str) -> Iterator[tuple[str, Any]]:
     """Yield each object with its position, flattening arrays and Lists."""
-    is_list_kind = isinstance(document, dict) and document.get("kind") in ("List", f"{kubeflow.KIND}List")
+    is_list_kind = isinstance(document, dict) and document.get("kind") in (
+        "List",
+        *(f"{kind}List" for kind in _JOB_KINDS),
+    )
     items = (document.get("items") or []) if is_list_kind else document
     if isinstance(items, list):
         for number, item in enumerate(items, start=1):

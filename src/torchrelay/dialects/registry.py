@@ -5,18 +5,24 @@ from torchrelay.dialects.base import read_status as read_status
 from torchrelay.dialects.base import write_status as write_status
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
+from torchrelay.dialects.trainer.dialect import TRAINER
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
 from torchrelay.model.patch import replacing_patch
 from torchrelay.model.schema import FindField, checked, well_typed
 
-DIALECTS: dict[str, Dialect] = {dialect.API_VERSION: dialect for dialect in (KUBEFLOW, KUBEDL)}
+PYTORCHJOB_DIALECTS: tuple[Dialect, ...] = (KUBEFLOW, KUBEDL)
+"""Those whose CRDs are always installed, and hold our status."""
+DIALECTS: dict[str, Dialect] = {dialect.API_VERSION: dialect for dialect in (*PYTORCHJOB_DIALECTS, TRAINER)}
 """The dialects by apiVersion."""
 
 
 def dialect_of(document: object) -> Dialect:
     """Return the dialect of a document's API group. The default is Kubeflow's, which reports a bad group."""
-    api_version = str(document.get("apiVersion")) if isinstance(document, dict) else ""
+    given = document if isinstance(document, dict) else {}
+    if given.get("kind") == TRAINER.KIND:
+        return TRAINER
+    api_version = str(given.get("apiVersion"))
     return next((each for each in DIALECTS.values() if api_version.startswith(each.GROUP)), KUBEFLOW)
 
 

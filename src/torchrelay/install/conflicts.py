@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchrelay.dialects import trainer
 from torchrelay.install.manifests import NAME, SELECTOR
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import DEPLOYMENTS
@@ -12,6 +13,8 @@ from torchrelay.model.meta import Manifest
 
 _STATEFUL_SETS = Resource("apps/v1", "statefulsets")
 _WEBHOOKS = Resource("admissionregistration.k8s.io/v1", "validatingwebhookconfigurations")
+_MUTATING_WEBHOOKS = Resource("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
+_TRAINER_IMAGE = "trainer-controller-manager"
 _KUBEFLOW_WEBHOOK = "validator.pytorchjob.training-operator.kubeflow.org"
 _TITLES_BY_IMAGE = {
     "training-operator": "Kubeflow's training-operator",
@@ -25,14 +28,16 @@ class Conflict(NamedTuple):
     fix: str
 
 
-def find_conflicts(api: Api, home: str, watched: str) -> list[Conflict] | None:
+def find_conflicts(api: Api, home: str, watched: str, *, trainjobs: bool = False) -> list[Conflict] | None:
     """Return the conflicts for an operator in `home` that runs the jobs of `watched` (empty for all).
 
     Return None if the caller may not list the cluster's workloads.
     """
     try:
         workloads = {kind.plural: api.items(kind.path()) for kind in (DEPLOYMENTS, _STATEFUL_SETS)}
-        configurations = api.items(_WEBHOOKS.path())
+        configurations = {
+            kind.plural: api.items(kind.path()) for kind in (_WEBHOOKS, _MUTATING_WEBHOOKS)[: 1 + trainjobs]
+        }
     except ApiError as error:
         if error.status != 403:
             raise
@@ -41,12 +46,20 @@ def find_conflicts(api: Api, home: str, watched: str) -> list[Conflict] | None:
         conflict
         for plural, listed in workloads.items()
         for workload in listed
-        for conflict in conflicts_in(workload, plural.removesuffix("s"), home, watched)
+        for conflict in conflicts_in(workload, plural.removesuffix("s"), home, watched, trainjobs=trainjobs)
     )
-    return [*operators, *(conflict for each in configurations for conflict in _webhooks_in(each))]
+    webhooks = (
+        conflict
+        for plural, listed in configurations.items()
+        for each in listed
+        for conflict in _webhooks_in(each, plural.removesuffix("s"), trainjobs=trainjobs)
+    )
+    return [*operators, *webhooks]
 
 
-def conflicts_in(workload: Manifest, kind: str, home: str, watched: str) -> Iterator[Conflict]:
+def conflicts_in(
+    workload: Manifest, kind: str, home: str, watched: str, *, trainjobs: bool = False
+) -> Iterator[Conflict]:
     """Yield the conflicts that one workload causes.
 
     Other operators are recognised by the last part of their image's name, which mirrors keep.
@@ -60,6 +73,9 @@ def conflicts_in(workload: Manifest, kind: str, home: str, watched: str) -> Iter
         words = [*container.get("command", ()), *container.get("args", ())]
         variables = {each["name"]: _value(each, namespace) for each in container.get("env", ())}
         scopes = _flag(words, "namespace") or [variables.get("KUBEFLOW_NAMESPACE", "")]
+        stop = f"stop it, which stops no job: kubectl scale -n {namespace} {kind}/{name} --replicas=0"
+        if trainjobs and image == _TRAINER_IMAGE:  # It serves all namespaces.
+            yield Conflict("Kubeflow Trainer's controller runs the same TrainJobs", stop)
         if watched and scopes[-1] not in ("", watched):
             continue
         if is_ours:
@@ -69,10 +85,7 @@ def conflicts_in(workload: Manifest, kind: str, home: str, watched: str) -> Iter
             )
             return
         if image in _TITLES_BY_IMAGE and _runs_pytorch(words, variables):
-            yield Conflict(
-                f"{_TITLES_BY_IMAGE[image]} runs the same jobs",
-                f"stop it, which stops no job: kubectl scale -n {namespace} {kind}/{name} --replicas=0",
-            )
+            yield Conflict(f"{_TITLES_BY_IMAGE[image]} runs the same jobs", stop)
 
 
 def _runs_pytorch(words: list[str], variables: dict[str, str]) -> bool:
@@ -101,9 +114,17 @@ def _value(variable: Manifest, namespace: str) -> str:
     return namespace if is_namespace else str(variable.get("value", ""))
 
 
-def _webhooks_in(configuration: Manifest) -> Iterator[Conflict]:
-    if any(each["name"] == _KUBEFLOW_WEBHOOK for each in configuration.get("webhooks", ())):
-        name = configuration["metadata"]["name"]
+def _webhooks_in(configuration: Manifest, kind: str, *, trainjobs: bool) -> Iterator[Conflict]:
+    name, hooks = (
+        configuration["metadata"]["name"],
+        [each["name"] for each in configuration.get("webhooks", ())],
+    )
+    if trainjobs and any(hook.endswith(f".{trainer.GROUP}") for hook in hooks):
+        yield Conflict(
+            "Kubeflow Trainer's webhook refuses all TrainJobs once its controller stops",
+            f"remove it: kubectl delete {kind} {name}",
+        )
+    if _KUBEFLOW_WEBHOOK in hooks:
         patch = json.dumps({"webhooks": [{"name": _KUBEFLOW_WEBHOOK, "$patch": "delete"}]})
         yield Conflict(
             "Kubeflow's webhook validates jobs, and refuses them all once its operator stops",

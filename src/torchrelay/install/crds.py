@@ -4,7 +4,7 @@ import re
 
 from torchrelay.dialects import cel
 from torchrelay.dialects.base import Dialect
-from torchrelay.dialects.registry import DIALECTS
+from torchrelay.dialects.registry import PYTORCHJOB_DIALECTS
 from torchrelay.kube import Api
 from torchrelay.kube.resources import CRDS
 from torchrelay.model.meta import Manifest
@@ -12,7 +12,7 @@ from torchrelay.model.schema import QUANTITY, Schema, kubernetes_types
 
 _RULES = "x-kubernetes-validations"
 _KEEP_UNKNOWN: Schema = {"x-kubernetes-preserve-unknown-fields": True}
-_OPEN: Schema = {"type": "object", **_KEEP_UNKNOWN}
+OPEN: Schema = {"type": "object", **_KEEP_UNKNOWN}
 _INT32: Schema = {"minimum": -(2**31), "maximum": 2**31 - 1}
 # Go reads a quantity from a string or any number, as in `cpu: 0.5`. A CRD has no type for that, so this
 # has none, and rules out mappings, lists and booleans.
@@ -27,8 +27,8 @@ _QUANTITY: Schema = {
 }
 _EXPLAINED_AT = {"PodTemplateSpec": "podtemplate.template", "MetricSpec": "hpa.spec.metrics"}
 
-_STATE = {"name": "State", "type": "string", "jsonPath": ".status.conditions[-1:].type"}
-_AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
+STATE = {"name": "State", "type": "string", "jsonPath": ".status.conditions[-1:].type"}
+AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
 _SCALE = {
     "specReplicasPath": ".spec.pytorchReplicaSpecs.Worker.replicas",
     "statusReplicasPath": ".status.replicaStatuses.Worker.active",
@@ -37,7 +37,7 @@ _SCALE = {
 
 
 def render_crds(*, typed_templates: bool = True) -> list[Manifest]:
-    return [_crd(dialect, _root(dialect, typed_templates)) for dialect in DIALECTS.values()]
+    return [_crd(dialect, _root(dialect, typed_templates)) for dialect in PYTORCHJOB_DIALECTS]
 
 
 def crds_for(api: Api) -> list[Manifest]:
@@ -63,7 +63,7 @@ def as_replacement(stored: Manifest | None, crd: Manifest) -> Manifest:
     [ours] = crd["spec"]["versions"]
     # Jobs may still lie in etcd under these versions, and the server refuses to forget them.
     retired = [
-        {"name": name, "served": False, "storage": False, "schema": {"openAPIV3Schema": _OPEN}}
+        {"name": name, "served": False, "storage": False, "schema": {"openAPIV3Schema": OPEN}}
         for name in stored["status"].get("storedVersions") or ()
         if name != ours["name"]
     ]
@@ -76,33 +76,33 @@ def is_established(crd: Manifest) -> bool:
 
 
 def _crd(dialect: Dialect, root: Schema) -> Manifest:
-    served = {"name": dialect.VERSION, "served": True, "storage": True, "schema": {"openAPIV3Schema": root}}
+    served: Manifest = {"name": dialect.VERSION, "schema": {"openAPIV3Schema": root}}
     served["subresources"] = {"status": {}} | ({"scale": _SCALE} if dialect.HAS_SCALE_SUBRESOURCE else {})
-    served["additionalPrinterColumns"] = [_STATE, _AGE, *dialect.PRINTER_COLUMNS]
-    names = {
-        "kind": dialect.KIND,
-        "listKind": f"{dialect.KIND}List",
-        "plural": dialect.PLURAL,
-        "singular": dialect.KIND.lower(),
-    }
+    served["additionalPrinterColumns"] = [STATE, AGE, *dialect.PRINTER_COLUMNS]
+    return crd_of(dialect.GROUP, dialect.KIND, served)
+
+
+def crd_of(group: str, kind: str, version: Manifest, scope: str = "Namespaced") -> Manifest:
+    """Return a CRD that serves and stores one version."""
+    names = {"kind": kind, "listKind": f"{kind}List", "plural": f"{kind.lower()}s", "singular": kind.lower()}
     return {
         "apiVersion": CRDS.api_version,
         "kind": "CustomResourceDefinition",
         "metadata": {
-            "name": f"{dialect.PLURAL}.{dialect.GROUP}",
+            "name": f"{names['plural']}.{group}",
             "annotations": {"helm.sh/resource-policy": "keep"},  # Deleting a CRD deletes its jobs.
         },
         "spec": {
-            "group": dialect.GROUP,
-            "scope": "Namespaced",
+            "group": group,
+            "scope": scope,
             "names": names,
-            "versions": [served],
+            "versions": [{"name": version["name"], "served": True, "storage": True} | version],
         },
     }
 
 
 def _root(dialect: Dialect, typed_templates: bool) -> Schema:
-    spec = _for_server(dialect.SCHEMA["properties"]["spec"], typed_templates)
+    spec = for_server(dialect.SCHEMA["properties"]["spec"], typed_templates)
     spec["properties"]["pytorchReplicaSpecs"]["maxProperties"] = cel.MAX_ROLES
     # The name is declared so that a rule can point at it.
     metadata = {"type": "object", "properties": {"name": {"type": "string"}}}
@@ -115,7 +115,7 @@ def _root(dialect: Dialect, typed_templates: bool) -> Schema:
     }
 
 
-def _for_server(part: Schema, typed_templates: bool) -> Schema:
+def for_server(part: Schema, typed_templates: bool) -> Schema:
     """Return the schema with Kubernetes' own types spelled out.
 
     One job that a Go client cannot decode stops that client's watch of all jobs, so every known field has
@@ -126,7 +126,7 @@ def _for_server(part: Schema, typed_templates: bool) -> Schema:
         if path := _EXPLAINED_AT.get(part["$ref"]):
             own = {"description": " ".join([*own.values(), f"See 'kubectl explain {path}'."])}
         known = {"properties": kubernetes_types()[part["$ref"]]["properties"]} if typed_templates else {}
-        part = _OPEN | known | own
+        part = OPEN | known | own
     if part.get("format") == "quantity":
         return _QUANTITY
     if not part:
@@ -134,12 +134,12 @@ def _for_server(part: Schema, typed_templates: bool) -> Schema:
     if part.get("format") == "int32" or part.get("x-kubernetes-int-or-string"):
         return _INT32 | part  # Not every API server checks the format.
     part = part | {
-        key: _for_server(part[key], typed_templates)
+        key: for_server(part[key], typed_templates)
         for key in ("items", "additionalProperties")
         if key in part
     }
     if "properties" in part:
         part["properties"] = {
-            key: _for_server(each, typed_templates) for key, each in part["properties"].items()
+            key: for_server(each, typed_templates) for key, each in part["properties"].items()
         }
     return part

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+from torchrelay.dialects.trainer.runtimes import TORCH_DISTRIBUTED
 from torchrelay.install import rbac
 from torchrelay.install.conflicts import find_conflicts
 from torchrelay.install.crds import crds_for, is_established
@@ -12,6 +13,7 @@ from torchrelay.install.lifecycle import (
     OperatorInstallation,
     at_most_one,
     installations,
+    own_train_job_crds,
     pod_problems,
     read,
     watch_object,
@@ -71,12 +73,14 @@ def run_checks(
     if found is None:
         missing = f"none is installed for {namespace}" if namespace else "none is installed"
         yield "operator", CheckResult(FAIL, f"{missing}; run 'torchrelay install --image IMAGE'")
-        yield "rivals", _check_conflicts(api, home, watched)
+        yield "rivals", _check_conflicts(api, home, watched, trainjobs=False)
         return
+    if found.settings.trainjobs:
+        yield "trainjobs", _run_check(partial(_check_train_jobs, api))
     yield "rights", _run_check(partial(_check_rbac, api, found))
     operator = _run_check(partial(_check_operator, api, found, seconds))
     yield "operator", operator
-    yield "rivals", _check_conflicts(api, home, watched)
+    yield "rivals", _check_conflicts(api, home, watched, trainjobs=found.settings.trainjobs)
     if operator.status == FAIL:
         yield "coordinator", CheckResult(SKIPPED, "fix the operator first")
     else:
@@ -116,6 +120,20 @@ def _check_crds(api: Api) -> CheckResult:
     if problems:
         return CheckResult(FAIL, f"{', and '.join(problems)}; run 'torchrelay install --crds-only'")
     return CheckResult(OK, f"{' and '.join(crd['metadata']['name'] for crd in wanted)} are current")
+
+
+def _check_train_jobs(api: Api) -> CheckResult:
+    problems = [
+        f"{crd['metadata']['name']} {problem}"
+        for crd in own_train_job_crds(api)
+        if (problem := _crd_problem(read(api, crd), crd))
+    ]
+    fix = "run 'torchrelay install --trainjobs-only'"
+    if problems:
+        return CheckResult(FAIL, f"{', and '.join(problems)}; {fix}")
+    if read(api, TORCH_DISTRIBUTED) is None:
+        return CheckResult(WARN, f"the SDK's default runtime, torch-distributed, is missing; {fix}")
+    return CheckResult(OK, "their CRDs and the runtime torch-distributed are installed")
 
 
 def _crd_problem(stored: Manifest | None, wanted: Manifest) -> str | None:
@@ -208,8 +226,8 @@ def _leader(api: Api, namespace: str, seconds: float) -> str | None:
     return None
 
 
-def _check_conflicts(api: Api, home: str, watched: str) -> CheckResult:
-    conflicts = find_conflicts(api, home, watched)
+def _check_conflicts(api: Api, home: str, watched: str, *, trainjobs: bool) -> CheckResult:
+    conflicts = find_conflicts(api, home, watched, trainjobs=trainjobs)
     if conflicts is None:
         return CheckResult(SKIPPED, "you may not list the whole cluster's workloads and webhooks")
     if conflicts:

@@ -8,10 +8,12 @@ from itertools import chain
 import msgspec
 
 from torchrelay.dialects.registry import DIALECTS
+from torchrelay.dialects.trainer.runtimes import TORCH_DISTRIBUTED
 from torchrelay.install.crds import as_replacement, crds_for, is_established
 from torchrelay.install.manifests import NAME, SELECTOR, VALUES_ANNOTATION, render
 from torchrelay.install.rbac import LEASE
 from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
+from torchrelay.install.train_jobs import is_foreign, render_train_job_crds
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.client import Notification
 from torchrelay.kube.errors import suppress_status
@@ -139,10 +141,11 @@ def install(
     """Apply the operator's objects, and yield a line for each change. All get a dry run first."""
     objects = render(settings.changed({"crds": False}), namespace)
     if settings.crds:
-        _dry_run_crds(api)
+        _dry_run_crds(api, trainjobs=settings.trainjobs)
     _dry_run(api, objects)
     for name in install_crds(api) if settings.crds else ():
         yield f"customresourcedefinition.apiextensions.k8s.io/{name} applied"
+    yield from install_train_jobs(api) if settings.crds and settings.trainjobs else ()
     for each in objects:
         apply(api, each)
         yield f"{_kubectl_name(each)} applied"
@@ -155,14 +158,32 @@ def install(
 def install_crds(api: Api) -> Iterator[str]:
     """Create or update each CRD, and yield its name once it is established."""
     for crd in crds_for(api):
-        name = crd["metadata"]["name"]
-        if not is_established(apply(api, as_replacement(read(api, crd), crd))):
-            with watch_object(api, CRDS.path(), name, _ESTABLISH_SECONDS) as watch:
-                if not any(is_established(seen) for _, seen in watch):
-                    raise TorchrelayError(
-                        f"the cluster has not accepted {name}; see 'kubectl describe crd {name}'"
-                    )
-        yield name
+        yield _establish(api, as_replacement(read(api, crd), crd))
+
+
+def install_train_jobs(api: Api) -> Iterator[str]:
+    """Install the CRDs and the stock runtime that TrainJobs lack, and yield a line for each change."""
+    for crd in own_train_job_crds(api):
+        yield f"customresourcedefinition.apiextensions.k8s.io/{_establish(api, crd)} applied"
+    if read(api, TORCH_DISTRIBUTED) is None:  # An administrator may have changed its image.
+        apply(api, TORCH_DISTRIBUTED)
+        yield f"{_kubectl_name(TORCH_DISTRIBUTED)} applied"
+
+
+def own_train_job_crds(api: Api) -> list[Manifest]:
+    """Return those of the TrainJobs' CRDs that no other project has installed."""
+    return [crd for crd in render_train_job_crds() if not is_foreign(read(api, crd))]
+
+
+def _establish(api: Api, crd: Manifest) -> str:
+    name: str = crd["metadata"]["name"]
+    if not is_established(apply(api, crd)):
+        with watch_object(api, CRDS.path(), name, _ESTABLISH_SECONDS) as watch:
+            if not any(is_established(seen) for _, seen in watch):
+                raise TorchrelayError(
+                    f"the cluster has not accepted {name}; see 'kubectl describe crd {name}'"
+                )
+    return name
 
 
 def wait_for_rollout(api: Api, namespace: str, seconds: float) -> None:
@@ -179,16 +200,16 @@ def wait_for_rollout(api: Api, namespace: str, seconds: float) -> None:
     )
 
 
-def _dry_run_crds(api: Api) -> None:
+def _dry_run_crds(api: Api, *, trainjobs: bool) -> None:
     try:
-        for crd in crds_for(api):
+        for crd in (*crds_for(api), *(own_train_job_crds(api) if trainjobs else ())):
             apply(api, as_replacement(read(api, crd), crd), dry_run=True)
     except ApiError as error:
         if error.status != 403:
             raise
         raise TorchrelayError(
-            "you may not change CRDs; have an administrator run 'torchrelay install --crds-only', "
-            "and add --no-crds"
+            "you may not change CRDs; have an administrator run "
+            f"'torchrelay install --crds-only{' --trainjobs' * trainjobs}', and add --no-crds"
         ) from error
 
 

@@ -13,6 +13,7 @@ from torchrelay.install.rbac import (
     GANG,
     NETWORK_POLICIES,
     SUPERVISED_POLICIES,
+    TRAIN_JOBS,
     Permission,
     rules_of,
 )
@@ -33,6 +34,7 @@ _HEALTH_PORT = 8081
 _RBAC = "rbac.authorization.k8s.io"
 _HOME = placeholder("namespace")
 _WATCHED = placeholder("watchNamespace")
+_HOOK_CLEANUP = {"helm.sh/hook-delete-policy": "before-hook-creation,hook-succeeded"}
 _SCRATCH = "/run/torchrelay"
 """The one directory that the operator can write to. Mounting it hides nothing in an image."""
 
@@ -59,6 +61,7 @@ def templates() -> dict[str, list[Any]]:
                 _user_role("view", rbac.VIEWER_PERMISSIONS),
                 _user_role("edit", rbac.EDITOR_PERMISSIONS),
             ),
+            When(TRAIN_JOBS, *_runtime_readers()),
         ],
         "operator": [_service(), _disruption_budget(), _deployment()],
         "monitoring": [When(ValueTest("monitoring"), _service_monitor(), _alert_rules())],
@@ -71,21 +74,35 @@ def uninstall_hook() -> list[Any]:
     It runs once the operator has lost its permissions, so that no finalizer can come back.
     """
     name = "torchrelay-uninstall"
-    marks = {
-        "helm.sh/hook": "post-delete",
-        "helm.sh/hook-delete-policy": "before-hook-creation,hook-succeeded",
-    }
+    marks = {"helm.sh/hook": "post-delete", **_HOOK_CLEANUP}
     arguments = ["uninstall", "--finalizers-only", When(~CLUSTER_WIDE, f"--watch-namespace={_WATCHED}")]
-    pod = _pod_spec(name, {"name": "uninstall", "command": ["torchrelay"], "args": arguments})
+    return [*_account(name, rbac.UNINSTALL_PERMISSIONS, annotations=marks), _hook_job(name, marks, arguments)]
+
+
+def train_jobs_hook() -> list[Any]:
+    """Return the chart's hook that installs what TrainJobs lack.
+
+    A template could neither spare Kubeflow's own CRDs, nor hold a runtime beside the CRD that defines it.
+    """
+    name = "torchrelay-trainjobs"
+    marks = {"helm.sh/hook": "pre-install,pre-upgrade", **_HOOK_CLEANUP}
+    objects = [
+        _object("v1", "ServiceAccount", name, _HOME, annotations=marks),
+        *_grant(f"{name}-{_HOME}", name, rbac.TRAIN_JOB_INSTALLER_PERMISSIONS, None, annotations=marks),
+        _hook_job(name, marks, ["install", "--trainjobs-only"]),
+    ]
+    return [When(TRAIN_JOBS, When(ValueTest("crds"), *objects))]
+
+
+def _hook_job(name: str, marks: dict[str, str], arguments: list[Any]) -> Manifest:
+    pod = _pod_spec(name, {"name": arguments[0], "command": ["torchrelay"], "args": arguments})
     job = {
         "activeDeadlineSeconds": 240,
         "template": {"metadata": {"labels": LABELS | NO_SIDECAR}, "spec": pod | {"restartPolicy": "Never"}},
     }
-    return [
-        *_account(name, rbac.UNINSTALL_PERMISSIONS, annotations=marks),
-        _object("batch/v1", "Job", name, _HOME, annotations=marks | {"helm.sh/hook-weight": "1"})
-        | {"spec": job},
-    ]
+    return _object("batch/v1", "Job", name, _HOME, annotations=marks | {"helm.sh/hook-weight": "1"}) | {
+        "spec": job
+    }
 
 
 def coordinator_host(namespace: str) -> str:
@@ -142,6 +159,15 @@ def _grant(
     return [
         _object(f"{_RBAC}/v1", kind, name, namespace, **metadata) | {"rules": rules_of(permissions)},
         _object(f"{_RBAC}/v1", f"{kind}Binding", name, namespace, **metadata) | binding,
+    ]
+
+
+def _runtime_readers() -> list[Manifest]:
+    """Return a role that lets every user read the cluster's runtimes, which no namespace's role can grant."""
+    role, binding = _grant(f"torchrelay-runtimes-{_HOME}", NAME, rbac.RUNTIME_READER_PERMISSIONS, None)
+    return [
+        role,
+        binding | {"subjects": [{"apiGroup": _RBAC, "kind": "Group", "name": "system:authenticated"}]},
     ]
 
 
@@ -218,6 +244,7 @@ def _operator_container() -> Manifest:
             When(GANG, f"--gang-scheduler-name={placeholder('gangSchedulerName')}"),
             When(NETWORK_POLICIES, "--network-policies"),
             When(~SUPERVISED_POLICIES, "--no-supervised-network-policies"),
+            When(TRAIN_JOBS, "--trainjobs"),
             placeholder("extraArgs"),
         ],
         "env": [

@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from torchrelay.dialects.registry import DIALECTS
+from torchrelay.dialects import trainer
+from torchrelay.dialects.registry import PYTORCHJOB_DIALECTS
 from torchrelay.install.placeholders import ValueTest, When
+from torchrelay.install.train_jobs import CRD_NAMES
 from torchrelay.model.meta import Manifest
 
 LEASE = "torchrelay"
@@ -13,9 +15,10 @@ CLUSTER_WIDE = ~ValueTest("watchNamespace")
 GANG = ValueTest("gangSchedulerName")
 NETWORK_POLICIES = ValueTest("networkPolicies")
 SUPERVISED_POLICIES = ValueTest("supervisedNetworkPolicies")
+TRAIN_JOBS = ValueTest("trainjobs")
 _VOLCANO = ValueTest("gangSchedulerName", equals="volcano")
 
-_JOB_GROUPS = " ".join(names.GROUP for names in DIALECTS.values())
+_JOB_GROUPS = " ".join(names.GROUP for names in PYTORCHJOB_DIALECTS)
 _OWNS = "get list watch create patch delete"
 
 
@@ -66,6 +69,18 @@ JOB_PERMISSIONS = (
         "All jobs' policies, with `--network-policies`",
         conditions=(NETWORK_POLICIES, ~SUPERVISED_POLICIES),
     ),
+    *(
+        Permission(group, resources, verbs, f"With `--trainjobs`: {purpose}", conditions=(TRAIN_JOBS,))
+        for group, resources, verbs, purpose in (
+            (trainer.GROUP, "trainjobs", "get list watch", "the jobs"),
+            (trainer.GROUP, "trainjobs/status", "patch", "their status"),
+            (trainer.GROUP, "trainjobs/finalizers", "update", "`blockOwnerDeletion` on their children"),
+            (trainer.GROUP, "trainingruntimes", "get", "their runtimes"),
+            ("kubeflow.org", "pytorchjobs", "create", "the PyTorchJob that holds each one's state"),
+            ("", "persistentvolumeclaims", "get create", "`volumeClaimPolicies`"),
+            ("jobset.x-k8s.io", "jobsets", "get", "leaving alone what Kubeflow's controller has started"),
+        )
+    ),
     Permission("scheduling.volcano.sh", "podgroups", _OWNS, "Only with Volcano", conditions=(_VOLCANO,)),
     Permission(
         "scheduling.x-k8s.io",
@@ -102,13 +117,43 @@ OWN_NAMESPACE_PERMISSIONS = (
 
 UNINSTALL_PERMISSIONS = (Permission("", "pods", "list patch", "Finalizers, after 'helm uninstall'"),)
 
+RUNTIME_READER_PERMISSIONS = (
+    Permission(trainer.GROUP, "clustertrainingruntimes", "get list", "The operator, the SDK and `apply`"),
+)
+TRAIN_JOB_INSTALLER_PERMISSIONS = (
+    *(
+        Permission(
+            "apiextensions.k8s.io", "customresourcedefinitions", "get list watch create patch", "CRDs", name
+        )
+        for name in CRD_NAMES
+    ),
+    Permission(
+        trainer.GROUP, "clustertrainingruntimes", "get create patch", "The stock one", "torch-distributed"
+    ),
+)
+"""What the chart's hook needs for `install --trainjobs-only`."""
+
 VIEWER_PERMISSIONS = (
     Permission(_JOB_GROUPS, "pytorchjobs pytorchjobs/status pytorchjobs/scale", "get list watch", "Users"),
+    Permission(
+        trainer.GROUP,
+        "trainjobs trainjobs/status trainingruntimes",
+        "get list watch",
+        "Users",
+        conditions=(TRAIN_JOBS,),
+    ),
 )
 EDITOR_PERMISSIONS = (
     *VIEWER_PERMISSIONS,
     Permission(_JOB_GROUPS, "pytorchjobs", "create update patch delete deletecollection", "Users"),
     Permission(_JOB_GROUPS, "pytorchjobs/scale", "update patch", "Users"),
+    Permission(
+        trainer.GROUP,
+        "trainjobs trainingruntimes",
+        "create update patch delete deletecollection",
+        "Users",
+        conditions=(TRAIN_JOBS,),
+    ),
 )
 
 

@@ -43,6 +43,10 @@ class Settings(msgspec.Struct, frozen=True, rename="camel"):
     monitoring: Annotated[
         bool, Meta(description="Add a ServiceMonitor and a PrometheusRule, for the Prometheus Operator.")
     ] = False
+    trainjobs: Annotated[
+        bool,
+        Meta(description="Run Kubeflow's TrainJobs too, and install their missing CRDs and stock runtime."),
+    ] = False
     crds: Annotated[bool, Meta(description="Install and upgrade the CRDs. They are never deleted.")] = True
     extra_args: Annotated[list[str], Meta(description="More flags for 'torchrelay operator'.")] = []
     resources: Annotated[dict[str, Any], Meta(description="Of the operator's container.")] = field(

@@ -63,6 +63,8 @@ def prepare_directories(layout: PodLayout, scratch: Path | None, output: str) ->
     # A sync needs its target empty, and TensorBoard waits for a directory that is not there yet.
     if layout.logdir.startswith("/") and not (layout.code and is_within(layout.logdir, layout.code)):
         Path(layout.logdir).mkdir(parents=True, exist_ok=True)
+    for directory in layout.directories:
+        Path(directory).mkdir(parents=True, exist_ok=True)
     for name, content in layout.files.items():
         path = Path(name)
         if not path.exists():  # The pods share them, and another may be reading.

@@ -38,7 +38,7 @@ def process_specs(
     if (gpus := gpus_of(job, replica, caller.gpus)) is not None:
         inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     specs = {}
-    for container in containers_to_run(pod["spec"]):
+    for container in containers_to_run(pod["spec"], replica.role.main_name):
         name = container["name"]
         own = _own_variables(container, pod, submission)
         words = container["command"] + container.get("args", [])

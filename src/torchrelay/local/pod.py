@@ -58,6 +58,7 @@ class LocalPod:
         self._metadata = replace(msgspec.convert(manifest["metadata"], Meta), creation_timestamp=_now())
         self._policy: str = manifest["spec"]["restartPolicy"]
         self._specs = specs
+        *_, self._main_name = specs
         self._job_dir = job_dir
         self._lock = lock
         self._on_change = on_change
@@ -130,7 +131,7 @@ class LocalPod:
 
     async def _run_container(self, name: str) -> bool:
         log = LogWriter(self._job_dir.log(self._metadata.name, name), self._job_dir.reserve)
-        if name == MAIN_CONTAINER:
+        if name == self._main_name:
             self._phase = model.RUNNING
         restarts = 0
         while True:
@@ -151,7 +152,7 @@ class LocalPod:
                 exit_code=ended.exit_code, reason=reason, message=message, finished_at=_now()
             )
             if self.may_restart and model.restarts_in_place(
-                self._policy, ended.exit_code, init=name != MAIN_CONTAINER
+                self._policy, ended.exit_code, init=name != self._main_name
             ):
                 pause = backoff_seconds(restarts + 1)
                 if pause:
@@ -171,14 +172,14 @@ class LocalPod:
         An init container gets a file that stands in for /dev/termination-log.
         """
         spec, file = self._specs[name], self._termination_file(name)
-        if name == MAIN_CONTAINER:
+        if name == self._main_name:
             return spec
         with suppress(OSError):  # On a full disk it goes without.
             file.write_bytes(b"")
         return spec._replace(env=spec.env | {"TORCHRELAY_TERMINATION_LOG": str(file)})
 
     def _termination_file(self, name: str) -> Path:
-        if name == MAIN_CONTAINER:
+        if name == self._main_name:
             return self._job_dir.scratch(self._metadata.name) / TERMINATION_FILE
         return self._job_dir.volumes / f"{self._metadata.name}.{TERMINATION_FILE}"
 

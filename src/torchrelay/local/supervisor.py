@@ -29,7 +29,7 @@ from torchrelay.local.store.jobs import (
     Submission,
     stop_requests,
 )
-from torchrelay.model.job import MAIN_CONTAINER, QUEUE_ANNOTATION, Job, Replica
+from torchrelay.model.job import QUEUE_ANNOTATION, Job, Replica
 from torchrelay.model.pod import Deployment
 from torchrelay.model.status import Event
 from torchrelay.plan.local import (
@@ -264,14 +264,16 @@ class JobSupervisor:
         manifest["metadata"]["uid"] = str(uuid.uuid4())
         layout = self._volumes.layout(job, replica, submission)
         specs = process_specs(job, replica, manifest, submission, layout)
-        main = specs[MAIN_CONTAINER]
-        specs[MAIN_CONTAINER] = with_runtime(
-            main, job, replica, manifest, submission.caller, self._config, self._job_dir
-        )
+        main_name = replica.role.main_name
+        main = specs[main_name]
+        if replica.role.name in job.roles:
+            specs[main_name] = with_runtime(
+                main, job, replica, manifest, submission.caller, self._config, self._job_dir
+            )
         scratch = self._job_dir.scratch(name) if job.supervised else None
         if job.supervised:
             # As on a cluster, a new pod has a new log.
-            logs.remove(self._job_dir.log(name, MAIN_CONTAINER))
+            logs.remove(self._job_dir.log(name, main_name))
         self._pods[name] = LocalPod(
             manifest,
             specs,

@@ -1,4 +1,4 @@
-"""`Job`: a PyTorchJob of any dialect, with its defaults filled in."""
+"""`Job`: a PyTorchJob of any dialect or a TrainJob, with its defaults filled in."""
 
 import math
 import posixpath
@@ -11,12 +11,15 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.kubedl import KubeDLFeatures, SpotReplicaSpec
 from torchrelay.model.meta import Manifest, Meta, Record
 from torchrelay.model.options import DEFAULT_RETRIES, DEFAULT_SAVE_GRACE, Options
+from torchrelay.model.pod import MAIN_CONTAINER as MAIN_CONTAINER
+from torchrelay.model.pod import MAIN_CONTAINER_LABEL
 from torchrelay.model.status import JobStatus
+from torchrelay.model.trainer import TrainerFeatures
 from torchrelay.model.units import parse_quantity
 
 MASTER = "Master"
 WORKER = "Worker"
-MAIN_CONTAINER = "pytorch"
+NO_RANK = -1
 GPU = "nvidia.com/gpu"
 SUPERVISE_ANNOTATION = "torchrelay/supervise"
 LOGDIR_ANNOTATION = "torchrelay/tensorboard-logdir"
@@ -48,9 +51,15 @@ class Role(Record, frozen=True):
         return spec
 
     @property
+    def main_name(self) -> str:
+        """Return the name of the container that does the role's work."""
+        labels = self.template.get("metadata", {}).get("labels", {})
+        return str(labels.get(MAIN_CONTAINER_LABEL, MAIN_CONTAINER))
+
+    @property
     def main_container(self) -> Manifest:
         containers: list[Manifest] = self.pod_spec["containers"]
-        return next((each for each in containers if each["name"] == MAIN_CONTAINER), containers[0])
+        return next((each for each in containers if each["name"] == self.main_name), containers[0])
 
     @property
     def grace_seconds(self) -> int:
@@ -107,6 +116,8 @@ class DialectTraits(Record, frozen=True):
     ordered_start: bool = False
     """Whether Workers are created only once the Master runs."""
     known_to_kueue: bool = True
+    has_fixed_pod_sets: bool = False
+    """Whether a queue goes on seeing the templates and the size that the job was created with."""
     tensorboard_logdir: str = ""
     """A log directory that was given in the dialect's own way. It overrides LOGDIR_ANNOTATION."""
     tensorboard_suffix: str = "-tensorboard"
@@ -128,6 +139,12 @@ class Job(Record, frozen=True):
     """Settings that only `dialects/kubedl` and `plan/kubedl` read."""
     ai_master: Role | None = None
     """KubeDL's coordinator. It has no rank, and so is not among `roles`."""
+    trainer: TrainerFeatures | None = None
+    """Settings that only `dialects/trainer` and `plan/trainer` read."""
+    auxiliary_roles: dict[str, Role] = {}
+    """The roles whose pods do not train, and run until they succeed, such as initializers."""
+    published_status: Manifest = {}
+    """The status on the job's own object, if `status` is stored elsewhere."""
 
     @property
     def name(self) -> str:
@@ -204,6 +221,11 @@ class Job(Record, frozen=True):
         return self.name + self.traits.tensorboard_suffix
 
     @property
+    def all_roles(self) -> list[Role]:
+        """Return the roles that train, and then the auxiliary ones."""
+        return [*self.roles.values(), *self.auxiliary_roles.values()]
+
+    @property
     def size(self) -> int:
         return sum(role.replicas for role in self.roles.values())
 
@@ -222,6 +244,12 @@ class Job(Record, frozen=True):
         """Return the role of the replica of that name, or else the chief's."""
         return next((each.role for each in self.replicas() if each.name == replica), self.chief.role)
 
+    def field_of(self, role: Role) -> str:
+        """Return the field of the manifest that a role comes from, for messages."""
+        if self.trainer:
+            return "spec.trainer" if role.name in self.roles else "spec.runtimeRef"
+        return f"spec.pytorchReplicaSpecs.{role.name}"
+
     def grace_of(self, role: Role) -> int:
         """Return the termination grace period of a role's pods, in seconds."""
         return self.save_grace if self.supervised else role.grace_seconds
@@ -234,6 +262,16 @@ class Job(Record, frozen=True):
             for number in range(role.replicas):
                 yield Replica(f"{prefix}{number}", role, number, first_rank + number)
             first_rank += role.replicas
+
+    def auxiliary_replicas(self) -> Iterator[Replica]:
+        for role in self.auxiliary_roles.values():
+            for number in range(role.replicas):
+                yield Replica(replica_name(self.name, role.name, number), role, number, NO_RANK)
+
+    def has_completed(self, role: Role) -> bool:
+        """Return whether every pod of an auxiliary role has succeeded."""
+        names = (replica_name(self.name, role.name, number) for number in range(role.replicas))
+        return all((pod := self.status.auxiliary_pods.get(name)) and pod.succeeded for name in names)
 
 
 def replica_name(job_name: str, role_name: str, number: int) -> str:

@@ -3,6 +3,8 @@
 The merge uses kubectl's last-applied annotation, so the two tools can take turns.
 """
 
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import msgspec
@@ -51,19 +53,23 @@ def with_last_applied(manifest: Manifest) -> Manifest:
     return manifest | {"metadata": manifest["metadata"] | {"annotations": annotations}}
 
 
-def three_way_merge(stored: Manifest, job: Job, wanted: Manifest) -> Manifest:
+def three_way_merge(stored: Manifest, job: Job, wanted: Manifest, suspend_path: Sequence[str]) -> Manifest:
     """Return `wanted` with what others added to `stored`, and None for each label or annotation that goes.
 
     `job` is the outline of `stored`. With no record its whole spec is taken for the file's, unless Kueue
-    has written to it.
+    has written to it. `suspend_path` leads from the spec to the field that Kueue owns.
     """
     current = stored["spec"] if isinstance(stored.get("spec"), dict) else {}
-    is_suspended = isinstance(policy := current.get("runPolicy"), dict) and policy.get("suspend", False)
+    is_suspended: Any = current
+    for key in suspend_path:
+        is_suspended = isinstance(is_suspended, dict) and is_suspended.get(key, False)
     is_admitted = not is_suspended and kueue.is_admitted(job)
     previous = _last_applied(stored) or {"metadata": {}, "spec": {} if is_admitted else current}
     spec = _merge(previous["spec"], current, wanted["spec"])
     if is_admitted or kueue.is_submitted(job):
-        spec = merge_patch(spec, {"runPolicy": {"suspend": is_suspended}})
+        spec = merge_patch(
+            spec, reduce(lambda value, key: {key: value}, reversed(suspend_path), is_suspended)
+        )
     given = with_last_applied(wanted)["metadata"]
     metadata = {
         key: dict.fromkeys(previous["metadata"].get(key) or ()) | given.get(key, {})

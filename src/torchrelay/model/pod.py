@@ -12,6 +12,10 @@ RUNNING = "Running"
 SUCCEEDED = "Succeeded"
 FAILED = "Failed"
 
+MAIN_CONTAINER = "pytorch"
+MAIN_CONTAINER_LABEL = "torchrelay/main-container"
+"""Names the main container of a pod whose dialect calls it otherwise."""
+
 FIRST_SIGNAL_CODE = 128
 ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 
@@ -79,6 +83,11 @@ class Pod(Child, frozen=True):
     @property
     def phase(self) -> str:
         return self.status.phase
+
+    @property
+    def main_name(self) -> str:
+        """Return the name of the container that does the pod's work."""
+        return self.metadata.labels.get(MAIN_CONTAINER_LABEL, MAIN_CONTAINER)
 
     @property
     def ended(self) -> bool:

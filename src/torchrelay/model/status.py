@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torchrelay.model.kubedl import CheckpointRequest
 from torchrelay.model.meta import ExitCode, Record, Time
 from torchrelay.model.supervision import Supervision
+from torchrelay.model.trainer import AuxiliaryPodStatus
 from torchrelay.model.units import parse_indexes
 
 CREATED = "Created"
@@ -143,6 +144,8 @@ class JobStatus(Record, frozen=True):
     """With modelVersion, the node on which the Master wrote the model."""
     code_commit: str = ""
     """The commit that the first git sync fetched, and that later pods get too."""
+    auxiliary_pods: dict[str, AuxiliaryPodStatus] = {}
+    """Of a TrainJob, the pods of its initializers and other jobs, by name."""
 
     def holds(self, condition_type: str) -> bool:
         """Return whether the condition is present and true."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from torchrelay.model import job, left_out
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.job import MAIN_CONTAINER, Role
 from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.options import PARSERS, PREFIX
 from torchrelay.model.schema import checked, closest, subfield, suggestion
@@ -84,15 +84,16 @@ def check_keys(field: str, keys: Iterable[str]) -> None:
             )
 
 
-def check_annotations(keys: Iterable[str]) -> None:
+def check_annotations(keys: Iterable[str], of_dialect: Iterable[str] = ()) -> None:
     """Raise InvalidJob for an unknown name under our prefix, or one of our names under a misspelt prefix.
 
     Only clients check this. A stored job may carry a newer release's annotation, and must keep running.
     """
-    names = [key.removeprefix(PREFIX) for key in KNOWN_ANNOTATIONS]
+    known = (*KNOWN_ANNOTATIONS, *of_dialect)
+    names = [key.removeprefix(PREFIX) for key in known]
     for key in keys:
         prefix, _, name = key.rpartition("/")
-        if key not in KNOWN_ANNOTATIONS and (
+        if key not in known and (
             key.startswith(PREFIX) or (name in names and closest(prefix, [PREFIX[:-1]]))
         ):
             close = closest(name, names)
@@ -150,10 +151,11 @@ def check_template(field: str, template: Manifest, *, trains: bool = True) -> No
     spec = template.get("spec", {})
     if not spec.get("containers"):
         raise InvalidJob(f"{field}.spec.containers", f"has no container; add one named {MAIN_CONTAINER!r}")
-    if trains and all(container["name"] != MAIN_CONTAINER for container in spec["containers"]):
+    main_name = Role("", 1, "", template).main_name
+    if trains and all(container["name"] != main_name for container in spec["containers"]):
         raise InvalidJob(
             f"{field}.spec.containers",
-            f"none is named {MAIN_CONTAINER!r}; give the training container that name",
+            f"none is named {main_name!r}; give the training container that name",
         )
     check_labels(f"{field}.spec.nodeSelector", spec.get("nodeSelector", {}))
 

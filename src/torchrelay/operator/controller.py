@@ -14,6 +14,7 @@ from torchrelay.model.node import BAD_CONDITIONS
 from torchrelay.operator.informers.children import OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, JobKey, StoredJob
 from torchrelay.operator.informers.nodes import NodeInformer
+from torchrelay.operator.informers.train_jobs import TrainJobInformer
 from torchrelay.operator.metrics import Metrics
 from torchrelay.operator.reconciler import Reconciler
 from torchrelay.operator.task_group import run_together
@@ -36,6 +37,7 @@ class Controller:
         *,
         bad_conditions: Collection[str] = BAD_CONDITIONS,
         workers: int = DEFAULT_WORKERS,
+        train_jobs: bool = False,
     ) -> None:
         self.synced = asyncio.Event()
         """Set once `watch` has listed every resource that exists and that the operator may list."""
@@ -44,7 +46,7 @@ class Controller:
         self._namespace = namespace
         self._planner_config = planner_config
         self._coordinator = coordinator
-        self._jobs = JobInformer(api, namespace, self._on_job_change)
+        self._jobs = (TrainJobInformer if train_jobs else JobInformer)(api, namespace, self._on_job_change)
         self._owned = OwnedInformers(
             api, namespace, planner_config.gang_scheduler, self._on_child_change, self._on_new_kind
         )

@@ -42,6 +42,7 @@ class OperatorOptions:
     """Its coordinator is filled in from the endpoint."""
     bad_conditions: Collection[str] = BAD_CONDITIONS
     workers: int | None = None
+    train_jobs: bool = False
     qps: float | None = None
     burst: int | None = None
     lease: LeaseName | None = None
@@ -93,6 +94,7 @@ async def _run(
             coordinator,
             bad_conditions=options.bad_conditions,
             workers=options.workers or DEFAULT_WORKERS,
+            train_jobs=options.train_jobs,
         )
         await _start_http(stack, controller, options.probes, options.metrics)
         acting = (

@@ -11,7 +11,7 @@ import msgspec
 from torchrelay import plan
 from torchrelay.coordinator import new_credential
 from torchrelay.dialects.kubeflow import API_VERSION
-from torchrelay.kube import ApiError, KubeError
+from torchrelay.kube import ApiError, KubeError, Resource
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.errors import suppress_status
 from torchrelay.kube.request import retry_after_of
@@ -83,6 +83,9 @@ class WriteFactory:
             case plan.CreateTensorBoardService() if job:
                 build = partial(render.render_tensorboard_service, job, self._planner_config)
                 return self._creation("Service", job, job.tensorboard_name, build)
+            case plan.CreateChild(manifest) if job:
+                send = partial(self._create_once, job, manifest)
+                return Write(CREATE, manifest["kind"], manifest["metadata"]["name"], send)
             case plan.ApplyChild(manifest) if job:
                 kind, name = manifest["kind"], manifest["metadata"]["name"]
                 exists = name in self._owned[kind].owned_by(key_of(job), job.metadata.uid)
@@ -121,6 +124,20 @@ class WriteFactory:
             await self._request("POST", self._owned[kind].resource.path(job.namespace), body=build())
 
         return Write(CREATE, kind, name, send, is_required=name != job.tensorboard_name)
+
+    async def _create_once(self, job: Job, manifest: Manifest) -> None:
+        """Create the object. It is no error if the job has it already, or is to share one with no owner."""
+        kind, name = manifest["kind"], manifest["metadata"]["name"]
+        resource = Resource(manifest["apiVersion"], f"{kind.lower()}s")
+        with suppress_status(409):
+            await self._request("POST", resource.path(job.namespace), body=manifest)
+            return
+        found = msgspec.json.decode(
+            await self._request("GET", resource.path(job.namespace, name)), type=Child
+        )
+        owner, is_owned = found.metadata.controller, "ownerReferences" in manifest["metadata"]
+        if found.metadata.deleting or (owner and owner.uid) != (job.metadata.uid if is_owned else None):
+            raise KubeError(f"{kind} {name} is there, and is not this job's; delete it, or rename the job")
 
     def _change(
         self, kind: str, child: Child, patch: Manifest, content_type: str = MERGE_PATCH, *, verb: str = PATCH

@@ -1,9 +1,10 @@
 """Every decision about a job, as pure functions: no I/O and no clock."""
 
-from torchrelay.plan import kubedl, kubeflow  # noqa: F401 (they register their hooks)
+from torchrelay.plan import kubedl, kubeflow, trainer  # noqa: F401 (they register their hooks)
 from torchrelay.plan.actions import (
     Action,
     ApplyChild,
+    CreateChild,
     CreateCredential,
     CreatePod,
     CreateService,
@@ -34,6 +35,7 @@ __all__ = [
     "Action",
     "ApplyChild",
     "CoordinatorAddress",
+    "CreateChild",
     "CreateCredential",
     "CreatePod",
     "CreateService",

@@ -51,6 +51,13 @@ class CreateTensorBoardService:
 
 
 @dataclass(frozen=True)
+class CreateChild:
+    """Create a Service or a PersistentVolumeClaim, unless the job has it already."""
+
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
 class ApplyChild:
     """Create or update an auxiliary resource by server-side apply."""
 
@@ -119,6 +126,7 @@ Action: TypeAlias = (
     | CreateService
     | CreateTensorBoard
     | CreateTensorBoardService
+    | CreateChild
     | ApplyChild
     | PatchChild
     | DeleteChild

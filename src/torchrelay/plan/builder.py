@@ -154,6 +154,7 @@ class PlanBuilder:
         self.update_status(dismissed_pods=tuple(sorted(present)))
 
     def build(self) -> Plan:
+        self.hooks.publish_status(self)
         patch = self._patch | ({"metadata": {"annotations": self._annotations}} if self._annotations else {})
         if patch and not self.config.local:
             self.actions.append(PatchJob(patch))

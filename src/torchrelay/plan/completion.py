@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchrelay.model import pod as phases
 from torchrelay.model import status as reasons
-from torchrelay.model.job import MAIN_CONTAINER, Replica
+from torchrelay.model.job import Replica
 from torchrelay.model.pod import FIRST_SIGNAL_CODE, Pod
 from torchrelay.model.safe_text import short_list
 from torchrelay.model.status import (
@@ -35,7 +35,7 @@ def check_success(builder: PlanBuilder) -> bool:
     deadline = _workers_deadline(builder)
     if deadline and builder.now < deadline and not deadline_exceeded(builder):
         builder.requeue_at(deadline)
-        message = f"PyTorchJob {builder.job.name} will succeed once its other pods have ended."
+        message = f"{builder.dialect.KIND} {builder.job.name} will succeed once its other pods have ended."
         builder.update_condition(RUNNING, message)
     else:
         _succeed(builder)
@@ -45,7 +45,7 @@ def check_success(builder: PlanBuilder) -> bool:
 def _workers_deadline(builder: PlanBuilder) -> datetime | None:
     """Return until when to wait for Workers that may still be writing results, or None if there are none."""
     endings = (
-        pod.exit_of(MAIN_CONTAINER)
+        pod.exit_of(pod.main_name)
         for replica, pod in builder.members
         if pod.phase == phases.SUCCEEDED and replica.role.name == builder.job.chief.role.name
     )
@@ -60,21 +60,22 @@ def _is_working(builder: PlanBuilder, pod: Pod, since: datetime) -> bool:
 
     One that is still waiting for the Master, or has restarted without it, never will.
     """
-    if pod.ended or pod.metadata.deleting or pod.exit_of(MAIN_CONTAINER) or any(pod.problems()):
+    if pod.ended or pod.metadata.deleting or pod.exit_of(pod.main_name) or any(pod.problems()):
         return False
-    main, waiter = pod.container(MAIN_CONTAINER), pod.container(builder.dialect.WAITER_NAME)
+    main, waiter = pod.container(pod.main_name), pod.container(builder.dialect.WAITER_NAME)
     if main and main.restart_count and main.state.running:
         return (main.state.running.started_at or since) < since
     return waiter is None or waiter.state.terminated is not None
 
 
 def _succeed(builder: PlanBuilder) -> None:
-    counts, message = builder.status.replica_statuses, f"PyTorchJob {builder.job.name} has succeeded."
+    counts, message = (
+        builder.status.replica_statuses,
+        f"{builder.dialect.KIND} {builder.job.name} has succeeded.",
+    )
     done = {role: builder.status.succeeded_indexes(role) for role in counts}
     done_pods = {
-        pod.name
-        for pod in builder.observed.pods
-        if (end := pod.exit_of(MAIN_CONTAINER)) and not end.exit_code
+        pod.name for pod in builder.observed.pods if (end := pod.exit_of(pod.main_name)) and not end.exit_code
     }
     left = [
         name
@@ -102,7 +103,7 @@ class LostPod(NamedTuple):
 
     @property
     def exit_code(self) -> int | None:
-        ending = self.pod.exit_of(MAIN_CONTAINER) if self.pod else None
+        ending = self.pod.exit_of(self.pod.main_name) if self.pod else None
         return (ending.exit_code or None) if ending else None  # A lost pod's 0 is only an answer to SIGTERM.
 
     @property
@@ -139,7 +140,7 @@ def check_failure(builder: PlanBuilder, vanished: list[Replica]) -> bool:
     for lost in lost_pods:
         if lost.pod:
             builder.mark_for_deletion(lost.pod)
-        message = f"PyTorchJob {builder.job.name} is restarting: {lost}."
+        message = f"{builder.dialect.KIND} {builder.job.name} is restarting: {lost}."
         builder.transition(RESTARTING, message, WARNING, subject=str(builder.status.retries.pod_failures))
         builder.hooks.record_replacement(builder, lost)
     return False
@@ -149,7 +150,9 @@ def fail(builder: PlanBuilder, failure: JobFailure, event_type: str = NORMAL) ->
     """Mark the job as failed, and return True."""
     if not builder.status.finished:
         builder.update_status(failure=failure)
-    builder.transition(FAILED, f"PyTorchJob {builder.job.name} has failed: {failure.message}.", event_type)
+    builder.transition(
+        FAILED, f"{builder.dialect.KIND} {builder.job.name} has failed: {failure.message}.", event_type
+    )
     return True
 
 
@@ -157,10 +160,10 @@ def pod_failure(pod: Pod) -> JobFailure:
     """Return the failure that describes a lost pod."""
     if pod.metadata.deleting:
         return _deletion(pod.name)
-    for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
+    for container in sorted(pod.containers, key=lambda each: each.name != pod.main_name):
         if (ending := container.state.terminated) and ending.exit_code and not pod.status.reason:
             who = f"pod {pod.name}" + (
-                "" if container.name == MAIN_CONTAINER else f", container {container.name},"
+                "" if container.name == pod.main_name else f", container {container.name},"
             )
             message = f"{who} exited with code {ending.exit_code}{_detail(ending.reason, ending.message)}"
             return JobFailure(

@@ -1,7 +1,7 @@
 """The points at which a job's dialect takes part in planning.
 
-The policies are the same for every dialect, and call these hooks wherever dialects differ. `plan/kubeflow.py`
-and `plan/kubedl/` implement them, and add themselves to `HOOKS`.
+The policies are the same for every dialect, and call these hooks wherever dialects differ.
+`plan/kubeflow.py`, `plan/kubedl/` and `plan/trainer/` implement them, and add themselves to `HOOKS`.
 """
 
 # ruff: noqa: B027 (a hook that a dialect does not override does nothing)
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class PodsByPurpose(NamedTuple):
     replicas: Sequence[Pod]
     unranked: Sequence[Pod] = ()
-    """The pods of `Hooks.unranked_role`."""
+    """The pods of `Hooks.unranked_role`, or of the job's auxiliary roles."""
     tensorboard: Pod | None = None
 
 
@@ -89,6 +89,10 @@ class Hooks(ABC):
     def service_names(self, builder: PlanBuilder) -> Collection[str]:
         """Return the replicas that need a Service on a cluster."""
 
+    def own_claims(self, job: Job) -> Collection[str]:
+        """Return the volumes whose claims are created for the job. A local job gets a directory for each."""
+        return ()
+
     def uses_host_network(self, job: Job) -> bool:
         return any(role.pod_spec.get("hostNetwork") for role in job.roles.values())
 
@@ -129,6 +133,9 @@ class Hooks(ABC):
     def finish(self, builder: PlanBuilder) -> None:
         """Run last, for a job in any state."""
 
+    def publish_status(self, builder: PlanBuilder) -> None:
+        """Update a status that is derived from ours. This ends every plan, an invalid job's too."""
+
     # Rules. These change nothing.
 
     @abstractmethod
@@ -145,6 +152,14 @@ class Hooks(ABC):
 
     def is_active_while_pending(self, pod: Pod) -> bool:
         """Return whether the pod is Pending, and yet counts as active in the status."""
+        return False
+
+    def is_initializing(self, builder: PlanBuilder) -> bool:
+        """Return whether the trainers wait for other pods' work, which no start deadline limits."""
+        return False
+
+    def stays_while_suspended(self, pod: Pod) -> bool:
+        """Return whether a suspension spares this unranked pod."""
         return False
 
     def counts_as_running(self, pod: Pod) -> bool:

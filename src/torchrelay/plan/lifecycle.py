@@ -24,19 +24,23 @@ def sync_suspension(builder: PlanBuilder) -> bool:
     moment = builder.now.isoformat()
     if job.suspended and not builder.status.holds(SUSPENDED):
         builder.transition(
-            SUSPENDED, f"PyTorchJob {job.name} is suspended.{_startup_problem(builder)}", subject=moment
+            SUSPENDED,
+            f"{builder.dialect.KIND} {job.name} is suspended.{_startup_problem(builder)}",
+            subject=moment,
         )
     if not builder.status.holds(SUSPENDED):
         return False
 
     # Resuming waits for the old pods to go, so that their ends are never taken for failures.
     if job.suspended or not all(map(builder.is_marked, builder.observed.pods)):
+        spared = [pod for pod in builder.unranked_pods if builder.hooks.stays_while_suspended(pod)]
         for child in builder.children:
-            builder.delete(child)
+            if child not in spared:
+                builder.delete(child)
         _set_active(builder, lambda role: _count_saving(builder, role))
         return True
 
-    message = f"PyTorchJob {job.name} is resumed."
+    message = f"{builder.dialect.KIND} {job.name} is resumed."
     builder.status = conditions.leave_suspension(
         builder.status, builder.dialect.RESUMED_REASON, message, builder.now
     )

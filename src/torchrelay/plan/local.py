@@ -16,7 +16,7 @@ from torchrelay.jobspec.builder import NO_IMAGE
 from torchrelay.jobspec.sync import git_command
 from torchrelay.jobspec.volumes import LOGS_VOLUME
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica, Role, is_within, requested_gpus
+from torchrelay.model.job import GPU, Job, Replica, Role, is_within, requested_gpus
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.safe_text import short_list
 from torchrelay.plan.hooks import hooks_for
@@ -39,10 +39,10 @@ _PATH_START = r"(?:(?<![\w./~-])|(?<=:-)|(?<=\s-[A-Za-z])|(?<=^-[A-Za-z]))"
 _PATH_END = r"(?![\w-]|\.\w)"
 
 
-def containers_to_run(pod_spec: Manifest) -> list[Manifest]:
+def containers_to_run(pod_spec: Manifest, main_name: str) -> list[Manifest]:
     """Return the init containers in order, then the main container. Sidecars do not run."""
     steps = [each for each in pod_spec.get("initContainers", ()) if each.get("restartPolicy") != "Always"]
-    main = [each for each in pod_spec["containers"] if each["name"] == MAIN_CONTAINER]
+    main = [each for each in pod_spec["containers"] if each["name"] == main_name]
     # A git-sync image cannot run here, but our own script takes the same variables.
     return [each | {"command": git_command()} if _is_git_sync(each) else each for each in steps] + main
 
@@ -55,11 +55,11 @@ def _is_git_sync(container: Manifest) -> bool:
 def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
     """Raise InvalidJob if the job cannot run on this machine."""
     hooks_for(job).check_local(job)
-    for role in job.roles.values():
-        for container in containers_to_run(role.pod_spec):
+    for role in job.all_roles:
+        for container in containers_to_run(role.pod_spec, role.main_name):
             if not container.get("command"):
                 raise InvalidJob(
-                    f"spec.pytorchReplicaSpecs.{role.name}",
+                    job.field_of(role),
                     f"container {container['name']!r} has no command, and its image's entry point cannot run "
                     "on this machine; add 'command', or use a cluster",
                 )
@@ -148,7 +148,7 @@ def _requested_gpus(role: Role) -> int:
 
 def unused_fields(job: Job, gpus: Sequence[str], files: Files) -> list[str]:
     """Return the names of the fields that have no effect on this machine, in the manifest's order."""
-    names = (name for role in job.roles.values() for name in _unused(role.pod_spec, gpus, files))
+    names = (name for role in job.all_roles for name in _unused(job, role, gpus, files))
     for_clusters = {
         "elasticPolicy.metrics": job.elastic and job.elastic.metrics,
         "schedulingPolicy": job.policy.scheduling_policy,
@@ -156,8 +156,9 @@ def unused_fields(job: Job, gpus: Sequence[str], files: Files) -> list[str]:
     return [*dict.fromkeys(names), *(name for name, value in for_clusters.items() if value)]
 
 
-def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[str]:
-    used = {each["name"] for each in containers_to_run(pod_spec)}
+def _unused(job: Job, role: Role, gpus: Sequence[str], files: Files) -> Iterator[str]:
+    pod_spec = role.pod_spec
+    used = {each["name"] for each in containers_to_run(pod_spec, role.main_name)}
     volumes = {volume["name"]: volume for volume in pod_spec.get("volumes", ())}
     # Synced code gets a working directory of its own.
     unreported = (
@@ -183,7 +184,8 @@ def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[s
                 yield f"env {variable['name']}"
     for name, volume in volumes.items():
         # This machine has shared memory of its own.
-        if name not in (SYNC_VOLUME, LOGS_VOLUME, "dshm") and mounted_source(volume).get("name") not in files:
+        is_mapped = name in (SYNC_VOLUME, LOGS_VOLUME, "dshm", *hooks_for(job).own_claims(job))
+        if not is_mapped and mounted_source(volume).get("name") not in files:
             yield f"volume {name}"
     yield from (key for key, value in pod_spec.items() if value and key not in _USED_POD_FIELDS)
 
@@ -202,6 +204,8 @@ class PodLayout:
     logdir: str = ""
     files: dict[str, bytes] = field(default_factory=dict)
     """The config files to write, by path."""
+    directories: list[str] = field(default_factory=list)
+    """Those that stand for the job's own claims, which its pods share."""
     moved: dict[str, str] = field(default_factory=dict)
     """The local path for each path in the container. Paths below it move with it."""
 
@@ -229,6 +233,10 @@ def lay_out(
         if mount["name"] == SYNC_VOLUME:
             layout.workdir = f"{root}/{replica.name}"
             layout.code = layout.moved[path] = f"{layout.workdir}/code"
+        elif mount["name"] in hooks_for(job).own_claims(job):
+            subdirectory = posixpath.normpath(f"/{mount.get('subPath', '')}").rstrip("/")
+            layout.moved[path] = f"{root}/claim.{mount['name']}{subdirectory}"
+            layout.directories.append(layout.moved[path])
         elif source.get("name") in files:
             directory = f"{root}/{source['name']}"
             for name, content in _named_files(source, files[source["name"]]).items():
@@ -242,7 +250,7 @@ def lay_out(
 
     logdir = job.logdir or ""
     if any(is_within(logdir, path) for path in layout.moved):
-        layout.logdir = layout.relocate(logdir, MAIN_CONTAINER)
+        layout.logdir = layout.relocate(logdir, replica.role.main_name)
     elif logdir.startswith("/") and not disk.can_write(logdir):
         layout.logdir = layout.moved[posixpath.normpath(logdir)] = f"{root}/logs"
     elif logdir:

@@ -4,7 +4,6 @@ import re
 from datetime import timedelta
 
 from torchrelay.jobspec.arena import SYNC_CONTAINER
-from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan import conditions
@@ -38,7 +37,7 @@ def report_pod(builder: PlanBuilder, pod: Pod) -> None:
     """Record an event for each of the pod's problems, and for its exit."""
     for reason, message in pod.problems():
         builder.record_event(WARNING, reason, f"Pod {pod.name}: {message}", pod.metadata.uid)
-    if ending := pod.exit_of(MAIN_CONTAINER):
+    if ending := pod.exit_of(pod.main_name):
         message = f"Pod: {builder.job.namespace}.{pod.name} exited with code {ending.exit_code}"
         builder.record_event(NORMAL, "ExitedWithCode", message, pod.metadata.uid)
 

@@ -139,7 +139,7 @@ def sync(builder: PlanBuilder, deferrals: Deferrals) -> None:
     _warn_of_overwritten_policy(builder)
 
     if builder.hooks.is_running(builder, deferrals) and not replacing:
-        builder.set_condition(RUNNING, f"PyTorchJob {job.name} is running.")
+        builder.set_condition(RUNNING, f"{builder.dialect.KIND} {job.name} is running.")
 
 
 def _warn_of_overwritten_policy(builder: PlanBuilder) -> None:

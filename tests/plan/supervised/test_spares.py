@@ -113,7 +113,7 @@ def test_spares_never_take_a_job_below_its_minimum(settings, sizes):
 def test_scale_counts_the_pods_that_train():
     job = to_job(supervised(5, spares="1", fewest=2))
     dialect = DIALECTS[job.api_version]
-    assert dialect.scale_patch(job, 3) == {"pytorchReplicaSpecs": {"Worker": {"replicas": 4}}}
+    assert dialect.scale_patch(job, 3) == {"spec": {"pytorchReplicaSpecs": {"Worker": {"replicas": 4}}}}
     with pytest.raises(InvalidJob, match="use from 2 to 4"):
         dialect.scale_patch(job, 5)
 

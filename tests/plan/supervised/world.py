@@ -131,6 +131,7 @@ class Pod:
         marks = [("DisruptionTarget", "True", self.disruption), ("PodScheduled", "False", self.no_node)]
         if not self.is_node_ready:
             marks += [("Ready", "False", "NodeNotReady"), ("ContainersReady", "True", "as before")]
+        main = self.manifest["metadata"]["labels"].get(model.MAIN_CONTAINER_LABEL, "pytorch")
         grace = self.manifest["spec"].get("terminationGracePeriodSeconds", 30)
         return model.Pod(
             metadata=Meta(
@@ -153,7 +154,7 @@ class Pod:
                     model.PodCondition(type=a, status=b, reason=why) for a, b, why in marks if why
                 ),
                 init_container_statuses=(WAITER,) if self.is_waiting else (),
-                container_statuses=(model.ContainerStatus(name="pytorch", state=state),),
+                container_statuses=(model.ContainerStatus(name=main, state=state),),
             ),
         )
 

@@ -32,6 +32,7 @@ _VALUED = (
 )
 
 _MODULE = re.compile(r"torch\.distributed\.(run|launch)|accelerate\.commands\.\w+|deepspeed\.launcher\.\w+")
+_SUBCOMMANDS = (("accelerate", "launch"), ("tune", "run"))
 _SHELL = re.compile(r"(ba|da|a|z|k)?sh|source|\.")
 PYTHON = re.compile(r"python[\d.]*")
 _KEYWORD = re.compile(r"[!{]|if|then|elif|else|while|until|do|export|local|readonly|\d*[<>].*")
@@ -198,7 +199,7 @@ class _LauncherSearch:
 
 def _launcher_name(word: str, rest: list[str]) -> str:
     name = Path(word).name
-    is_launcher = name in ("torchrun", "deepspeed") or [name, *rest[:1]] == ["accelerate", "launch"]
+    is_launcher = name in ("torchrun", "deepspeed") or (name, *rest[:1]) in _SUBCOMMANDS
     return name if is_launcher or _MODULE.fullmatch(word) else ""
 
 

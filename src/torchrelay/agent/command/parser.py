@@ -34,6 +34,7 @@ class RankCommand:
     """The flag that torch.distributed.launch puts before the arguments."""
     runs_launcher: bool = False
     """Whether the command starts the pod's ranks itself, and so runs only once."""
+    replaces_launcher: bool = False
 
     def python(self, environment: dict[str, str]) -> str:
         """Return the Python that trains, which on a user's own machine need not be the agent's."""
@@ -51,7 +52,17 @@ class RankCommand:
         return [*flag, *self.arguments]
 
 
-def parse_command(words: list[str], environment: dict[str, str]) -> RankCommand:
+def parse_command(
+    words: list[str], environment: dict[str, str], *, needs_launcher: bool = False
+) -> RankCommand:
+    """Parse a container's command. With `needs_launcher`, any but torchrun runs once, like a launcher."""
+    command = _parse(words, environment)
+    return (
+        replace(command, runs_launcher=True) if needs_launcher and not command.replaces_launcher else command
+    )
+
+
+def _parse(words: list[str], environment: dict[str, str]) -> RankCommand:
     reason = _NOT_PYTHON
     try:
         if command := _recognise(_unwrap(words, environment), environment):
@@ -149,4 +160,5 @@ def _replace_launcher(
         nproc_per_node=flags.get("nproc-per-node", ""),
         local_rank_flag=launchers.local_rank_flag(python, variables.get("PATH")) if passes_rank else "",
         arguments=arguments,
+        replaces_launcher=True,
     )

@@ -105,7 +105,7 @@ class ImportScan:
         except (OSError, SyntaxError, ValueError, RecursionError):
             self._is_leading = False
             return
-        self._read_block(tree.body, file, package, is_optional=False)
+        self._read_block(_statements_run(tree), file, package, is_optional=False)
 
     def _read_block(self, block: list[ast.stmt], file: str, package: str, *, is_optional: bool) -> None:
         for statement in block:
@@ -183,6 +183,18 @@ class ImportScan:
                 name = part.value if isinstance(part, ast.Constant) else getattr(part, "arg", None)
                 if isinstance(name, str):
                     self.variables_set.add(name)
+
+
+def _statements_run(module: ast.Module) -> list[ast.stmt]:
+    """Return a module's body or, if that is only a function and a call of it, the function's.
+
+    Kubeflow's SDK sends such files, with all of their imports in the function.
+    """
+    function, call = module.body if len(module.body) == 2 else (None, None)
+    if not (isinstance(function, ast.FunctionDef) and isinstance(call, ast.Expr)) or function.decorator_list:
+        return module.body
+    is_called = isinstance(call.value, ast.Call) and _name_of(call.value.func) == function.name
+    return function.body if is_called else module.body
 
 
 def _imports_in(node: ast.AST, package: str) -> Iterator[Import]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from torchrelay.cli.arguments import connect_to_cluster, duration, positive_number
 from torchrelay.cli.render.output import print_documents, print_message
 from torchrelay.client.kubernetes.errors import translated_errors
+from torchrelay.dialects.trainer.runtimes import TORCH_DISTRIBUTED
 from torchrelay.dialects.yaml import MAX_BYTES, read_documents
 from torchrelay.install.conflicts import find_conflicts
 from torchrelay.install.crds import render_crds
@@ -14,6 +15,7 @@ from torchrelay.install.lifecycle import (
     at_most_one,
     install,
     install_crds,
+    install_train_jobs,
     installations,
     installed_in,
     release_pods,
@@ -22,6 +24,7 @@ from torchrelay.install.lifecycle import (
 )
 from torchrelay.install.manifests import render
 from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
+from torchrelay.install.train_jobs import render_train_job_crds
 from torchrelay.kube import Api
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.meta import Manifest
@@ -36,6 +39,7 @@ _VALUES_BY_FLAG = {
     "network_policies": "networkPolicies",
     "supervised_network_policies": "supervisedNetworkPolicies",
     "monitoring": "monitoring",
+    "trainjobs": "trainjobs",
     "crds": "crds",
 }
 _NO_IMAGE = "the operator needs an image; build the Dockerfile and give --image, or add --crds-only"
@@ -43,6 +47,9 @@ _NO_IMAGE = "the operator needs an image; build the Dockerfile and give --image,
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--crds-only", action="store_true", help="install the CRDs and nothing else")
+    parser.add_argument(
+        "--trainjobs-only", action="store_true", help="install only what TrainJobs lack: CRDs, and a runtime"
+    )
     parser.add_argument("--print", action="store_true", help="print the objects; needs no cluster")
     parser.add_argument(
         "--ignore-rivals", action="store_true", help="install even if another operator runs the jobs"
@@ -73,6 +80,7 @@ def add_flags(parser: ArgumentParser) -> None:
     group.add_argument(
         "--monitoring", action=BooleanOptionalAction, help="add a ServiceMonitor and a PrometheusRule"
     )
+    group.add_argument("--trainjobs", action=BooleanOptionalAction, help="run Kubeflow's TrainJobs too")
     group.add_argument("--crds", action=BooleanOptionalAction, help="install the CRDs too (default: yes)")
     group.add_argument("--values", metavar="FILE", type=Path, help="any of the Helm chart's values")
 
@@ -82,17 +90,14 @@ def execute(arguments: Namespace) -> None:
     for flag, name in _VALUES_BY_FLAG.items():
         if getattr(arguments, flag) is not None:
             values[name] = getattr(arguments, flag)
-    if arguments.crds_only:
+    if arguments.crds_only or arguments.trainjobs_only:
+        trainjobs = values.pop("trainjobs", False) or arguments.trainjobs_only
         if values:
+            flag = "--crds-only" if arguments.crds_only else "--trainjobs-only"
             raise TorchrelayError(
-                "--crds-only installs no operator, so it takes no settings; drop one or the other"
+                f"{flag} installs no operator, so it takes no settings; drop one or the other"
             )
-        if arguments.print:
-            print_documents(render_crds())
-            return
-        with translated_errors():
-            for name in install_crds(connect_to_cluster(arguments).api):
-                print(f"customresourcedefinition.apiextensions.k8s.io/{name} applied")
+        _install_crds(arguments, trainjobs=trainjobs)
         return
 
     settings = Settings().changed(values)
@@ -109,13 +114,30 @@ def execute(arguments: Namespace) -> None:
         _install(connect_to_cluster(arguments).api, namespace, values, arguments)
 
 
+def _install_crds(arguments: Namespace, *, trainjobs: bool) -> None:
+    if arguments.print:
+        for_train_jobs = [*render_train_job_crds(), TORCH_DISTRIBUTED] if trainjobs else []
+        print_documents([*(render_crds() if arguments.crds_only else ()), *for_train_jobs])
+        return
+    api = connect_to_cluster(arguments).api
+    with translated_errors():
+        for name in install_crds(api) if arguments.crds_only else ():
+            print(f"customresourcedefinition.apiextensions.k8s.io/{name} applied")
+        for line in install_train_jobs(api) if trainjobs else ():
+            print(line)
+
+
 def _install(api: Api, namespace: str, values: Manifest, arguments: Namespace) -> None:
     if previous := installed_in(api, namespace):
         previous.check_not_helm_managed("upgrade")
     settings = (previous.settings if previous else Settings()).changed(values)
     if not settings.image:
         raise TorchrelayError(_NO_IMAGE)
-    conflicts = [] if arguments.ignore_rivals else find_conflicts(api, namespace, settings.watch_namespace)
+    conflicts = (
+        []
+        if arguments.ignore_rivals
+        else find_conflicts(api, namespace, settings.watch_namespace, trainjobs=settings.trainjobs)
+    )
     if conflicts:
         raise TorchrelayError("; ".join(conflicts[0]))
     if conflicts is None:

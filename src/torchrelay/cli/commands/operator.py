@@ -105,6 +105,7 @@ def _add_job_flags(parser: ArgumentParser) -> None:
         default="",
         help="volcano, or the name under which scheduler-plugins runs",
     )
+    add("--trainjobs", action="store_true", help="run Kubeflow's TrainJobs too")
     add("--network-policies", action="store_true", help="give unsupervised jobs a NetworkPolicy too")
     add(
         "--no-supervised-network-policies",
@@ -269,6 +270,7 @@ def execute(arguments: Namespace) -> None:
             planner_config=planner,
             bad_conditions={*BAD_CONDITIONS, *arguments.bad_node_condition},
             workers=arguments.controller_threads,
+            train_jobs=arguments.trainjobs,
             qps=arguments.kube_api_qps,
             burst=arguments.kube_api_burst,
             lease=lease,

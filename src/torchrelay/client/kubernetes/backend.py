@@ -16,11 +16,12 @@ from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, i
 from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
 from torchrelay.dialects import kubeflow
 from torchrelay.dialects.output import declared_output, record_location
-from torchrelay.dialects.registry import DIALECTS, outline
+from torchrelay.dialects.registry import PYTORCHJOB_DIALECTS, outline
+from torchrelay.dialects.trainer import backing
 from torchrelay.kube import Api, ApiError, Config, KubeError
 from torchrelay.kube.resources import EVENTS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
 from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
-from torchrelay.model.job import MAIN_CONTAINER, Job, Role
+from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.pod import Pod, restarts_in_place
 
@@ -85,19 +86,20 @@ class KubernetesBackend:
         kind = job_resource(manifest)
         with translated_errors(namespace, name):
             # Their pods would have the same names.
-            if any(
-                get_optional(self.api, other.path(namespace, name))
-                for other in JOB_RESOURCES.values()
-                if other != kind
-            ):
+            others = (
+                get_optional(self.api, each.path(namespace, name))
+                for each in JOB_RESOURCES.values()
+                if each != kind
+            )
+            if any(other and not backing.owner_uid(other) for other in others):
                 raise JobExists(name)
             file_secrets.prepare_create(self.api, manifest, files or {})
             # The server records who wrote the job. That identifies ours if no response comes.
             writer = f"torchrelay-{os.urandom(4).hex()}"
             params = _write_params(dry_run) | {"fieldManager": writer}
             try:
-                created: Manifest = self.api.request(
-                    "POST", kind.path(namespace), params=params, body=manifest
+                created = self._resources.joined(
+                    self.api.request("POST", kind.path(namespace), params=params, body=manifest)
                 )
                 file_secrets.create(self.api, created, {} if dry_run else files or {})
                 if not dry_run:
@@ -149,7 +151,7 @@ class KubernetesBackend:
 
     def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
         # KubeDL labels its pods as the older Kubeflow operator did.
-        groups = ",".join(each.GROUP for each in DIALECTS.values())
+        groups = ",".join(each.GROUP for each in PYTORCHJOB_DIALECTS)
         newer, older = kubeflow.CHILDREN_SELECTOR, f"group-name in ({groups}),!{kubeflow.OPERATOR_LABEL}"
         if job_name:
             newer, older = f"{newer},{kubeflow.JOB_LABEL}={job_name}", f"{older},job-name={job_name}"
@@ -180,7 +182,7 @@ class KubernetesBackend:
 
         with translated_errors():
             return capture(
-                self.api.config, pod, MAIN_CONTAINER, self.agent_command(pod, role, verb, *arguments)
+                self.api.config, pod, pod.main_name, self.agent_command(pod, role, verb, *arguments)
             )
 
     def evict(self, pod: Pod) -> None:

@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from torchrelay.client.backend import ClusterError
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.request import ANY_JSON
-from torchrelay.kube.resources import JOBS, delete_options
+from torchrelay.kube.resources import delete_options
 from torchrelay.model.errors import JobExists, JobNotFound
+
+_JOB_PLURALS = {dialect.PLURAL for dialect in DIALECTS.values()}
 
 
 @contextmanager
@@ -24,9 +27,9 @@ def translated_errors(namespace: str = "", job_name: str = "") -> Iterator[None]
             ) from error
         if error.status == 404 and kind == "namespaces":
             raise ClusterError(f"{error.message}; create it with kubectl, or choose another") from error
-        if job_name and kind == JOBS.plural and error.status == 404:
+        if job_name and kind in _JOB_PLURALS and error.status == 404:
             raise JobNotFound(namespace, job_name) from error
-        if job_name and kind == JOBS.plural and error.reason == "AlreadyExists":
+        if job_name and kind in _JOB_PLURALS and error.reason == "AlreadyExists":
             raise JobExists(job_name) from error
         raise ClusterError(str(error)) from error
     except KubeError as error:

@@ -6,6 +6,7 @@ permissions of whoever asks, so it is neither taken from the output nor kept in 
 
 import json
 from base64 import b64decode, b64encode
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 
@@ -32,10 +33,8 @@ def store(api: Api, manifest: Manifest, deleted_at: datetime | None = None) -> N
     if not record_location(job):
         return
     kept = kept_of(manifest, deleted_at)
-    chief = kept["spec"]["pytorchReplicaSpecs"][job.chief.role.key]
-    for container in chief["template"]["spec"]["containers"]:
-        for variable in (each for each in container.get("env", ()) if each["name"] == OUTPUT_VARIABLE):
-            variable["value"] = literal(declared_output(job))  # It may refer to one that is left out.
+    for variable in _output_variables(kept["spec"]):
+        variable["value"] = literal(declared_output(job))  # It may refer to one that is left out.
     content = json.dumps({"format": records.FORMAT, "manifest": kept}).encode()
     secret = {
         "metadata": {"name": _name_of(manifest), "labels": {_LABEL: job.name}},
@@ -66,6 +65,16 @@ def read(api: Api, namespace: str | None, name: str | None) -> list[Manifest]:
 
 def remove(api: Api, manifest: Manifest) -> None:
     delete_if_there(api, SECRETS.path(identity(manifest)[0], _name_of(manifest)))
+
+
+def _output_variables(part: object) -> Iterator[Manifest]:
+    """Yield each entry of an `env` that sets the output, wherever in a spec it is."""
+    if isinstance(part, dict):
+        variables = part["env"] if isinstance(part.get("env"), list) else ()
+        yield from (each for each in variables if each["name"] == OUTPUT_VARIABLE and "value" in each)
+        part = list(part.values())
+    for each in part if isinstance(part, list) else ():
+        yield from _output_variables(each)
 
 
 def _name_of(manifest: Manifest) -> str:

@@ -1,4 +1,4 @@
-"""Treat Kubeflow's and KubeDL's PyTorchJobs as one resource. One that is missing or forbidden is empty."""
+"""Treat the jobs of all dialects as one resource. One that is missing or forbidden is empty."""
 
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -6,10 +6,13 @@ from contextlib import ExitStack, closing
 from itertools import takewhile
 from typing import Any
 
-from torchrelay.client.kubernetes.errors import get_optional
+from torchrelay.client.kubernetes import train_jobs
+from torchrelay.client.kubernetes.train_jobs import TrainJobReader, is_train_job
 from torchrelay.client.streams import interleave
 from torchrelay.dialects.registry import DIALECTS
+from torchrelay.dialects.trainer import backing
 from torchrelay.kube import Api, ApiError, Resource
+from torchrelay.kube.errors import suppress_status
 from torchrelay.model.meta import Manifest
 
 WatchEvent = tuple[str, Manifest]
@@ -32,21 +35,30 @@ class JobResources:
     ) -> Manifest:
         """Send a request for the job to `only` that resource, or else to each in turn until one has it."""
         if only:
-            return dict(self._api.request(method, only.path(namespace, name), **options))
+            return self.joined(self._api.request(method, only.path(namespace, name), **options))
         errors_by_kind: dict[Resource, ApiError] = {}
+        state = None
         for kind in self._in_lookup_order(namespace, name):
             try:
                 answer: Manifest = self._api.request(method, kind.path(namespace, name), **options)
             except ApiError as error:
                 errors_by_kind[kind] = _require_403_or_404(error)
+                continue
+            if backing.owner_uid(answer):
+                state, errors_by_kind[kind] = answer, _not_found(kind, name)
             else:
                 self._last_found[namespace, name] = kind
-                return answer
+                return self.joined(answer, state)
         raise self._best_error(errors_by_kind)
 
     def get_optional(self, namespace: str, name: str) -> Manifest | None:
-        found = (get_optional(self._api, kind.path(namespace, name)) for kind in self._resources)
-        return next(filter(None, found), None)
+        with suppress_status(403, 404):
+            return self.request("GET", namespace, name)
+        return None
+
+    def joined(self, manifest: Manifest, state: Manifest | None = None) -> Manifest:
+        """Return an object from the server, and a TrainJob as `TrainJobReader` joins it."""
+        return TrainJobReader(self._api).one(manifest, state) if is_train_job(manifest) else manifest
 
     def last_resource(self, namespace: str, name: str) -> Resource | None:
         """Return the resource in which the name was last found."""
@@ -67,40 +79,39 @@ class JobResources:
                 errors_by_kind[kind] = _require_403_or_404(error)
         if len(errors_by_kind) == len(self._resources):
             raise self._best_error(errors_by_kind)
-        return found
+        return TrainJobReader(self._api).many(found, namespace, is_whole=not selector)
 
     def watch(
         self, namespace: str | None, name: str | None, timeout: float | None
     ) -> Generator[WatchEvent, None, None]:
         """Watch all the resources, as `Api.watch` does one.
 
-        Once `name` is found, only its resource is watched.
+        Once `name` is found, only its resource is watched, unless it is a TrainJob.
         """
         params = {"fieldSelector": f"metadata.name={name}"} if name else {}
         errors_by_kind: dict[Resource, ApiError] = {}
         watches: list[Iterator[WatchEvent]] = []
-        ended = threading.Event()
+        ended, reader = threading.Event(), TrainJobReader(self._api)
+        kinds = self._in_lookup_order(namespace or "", name or "")
+        kinds.sort(key=lambda kind: kind == train_jobs.RESOURCE)  # After the PyTorchJobs with their status.
         with ExitStack() as cleanup:
             cleanup.callback(ended.set)
-            for kind in self._in_lookup_order(namespace or "", name or ""):
+            for kind in kinds:
                 watch = self._api.watch(kind.path(namespace), params=params, timeout=timeout, until=ended)
                 try:
                     listed = list(takewhile(lambda notice: notice[0] != "SYNCED", watch))
                 except ApiError as error:
                     errors_by_kind[kind] = _require_403_or_404(error)
                     continue
-                yield from listed
-                if name and listed:
+                yield from reader.events(listed)
+                if name and any(not (is_train_job(each) or backing.owner_uid(each)) for _, each in listed):
                     watches = [cleanup.enter_context(closing(watch))]
                     break
                 watches.append(watch)
             if not watches:
                 raise self._best_error(errors_by_kind)
             yield "SYNCED", {}
-            if len(watches) == 1:
-                yield from watches[0]
-            else:
-                yield from interleave(watches)
+            yield from reader.events(watches[0] if len(watches) == 1 else interleave(watches))
 
     def _in_lookup_order(self, namespace: str, name: str) -> list[Resource]:
         return sorted(self._resources, key=lambda kind: kind != self.last_resource(namespace, name))
@@ -109,6 +120,10 @@ class JobResources:
         """Return the 404 of a resource that the user may read, or else the first resource's error."""
         errors = [errors_by_kind[kind] for kind in self._resources]
         return next((each for each in errors if each.status == 404 and "kind" in each.details), errors[0])
+
+
+def _not_found(kind: Resource, name: str) -> ApiError:
+    return ApiError(404, "NotFound", f'{kind.plural} "{name}" not found', {"kind": kind.plural, "name": name})
 
 
 def _require_403_or_404(error: ApiError) -> ApiError:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torchrelay.client.backend import ClusterError
 from torchrelay.client.info import JobInfo
 from torchrelay.client.kubernetes.errors import is_missing, translated_errors
-from torchrelay.dialects.registry import outline
+from torchrelay.dialects.registry import DIALECTS, outline
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import MERGE_PATCH
 from torchrelay.model import kueue
@@ -56,6 +56,8 @@ def allow_resize(api: Api, job: Job, notify: Callable[[str], None]) -> bool:
 
     At any change of size Kueue drops the admission, and gives away the quota that the pods still use.
     """
+    if job.traits.has_fixed_pod_sets:  # It stays within its quota, and Kueue sees no change.
+        return False
     deadline = time.monotonic() + job.save_grace + _SLACK_SECONDS
     is_first = True
     while (workload := _workload_of(api, job)) and workload.get("status", {}).get("admission"):
@@ -106,7 +108,8 @@ def _workload_of(api: Api, job: Job) -> Manifest | None:
     if workloads == {} and is_expected:
         raise WorkloadUnavailable(
             f"Kueue has made no Workload for job {job.name} yet; try again, "
-            f"or remove the label {kueue.QUEUE_LABEL} if Kueue does not manage PyTorchJobs here"
+            f"or remove the label {kueue.QUEUE_LABEL} if Kueue does not manage "
+            f"{DIALECTS[job.api_version].KIND}s here"
         )
     return (workloads or {}).get(job.metadata.uid)
 

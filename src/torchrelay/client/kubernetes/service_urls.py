@@ -8,7 +8,6 @@ from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api
 from torchrelay.kube.resources import INGRESSES, SERVICES
 from torchrelay.model.errors import NotFound
-from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod
 
@@ -56,7 +55,7 @@ def log_viewer(api: Api, pod: Pod, arena_namespace: str) -> str:
         service = get_optional(api, SERVICES.path(home, _DASHBOARD))
         if service and service["spec"].get("ports"):
             address = _address(service, first_ready_address(api))
-            return f"{address}/#!/log/{namespace}/{pod.name}/{MAIN_CONTAINER}?namespace={namespace}"
+            return f"{address}/#!/log/{namespace}/{pod.name}/{pod.main_name}?namespace={namespace}"
     raise NotFound(
         f"no service {_DASHBOARD} was found; install the dashboard, or read the output with 'logs'"
     )

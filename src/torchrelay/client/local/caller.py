@@ -88,12 +88,12 @@ def check(job: Job, files: Files, store: JobStore) -> list[str]:
     caller = describe_caller()
     check_runnable(job, caller.gpus, os.cpu_count() or 1)
     path = search_path(caller)
-    for role in job.roles.values():
-        for program in filter(None, map(_program, containers_to_run(role.pod_spec))):
+    for role in job.all_roles:
+        for program in filter(None, map(_program, containers_to_run(role.pod_spec, role.main_name))):
             if not shutil.which(program, path=path):
                 fix = "split 'command' into words" if " " in program else "check its name"
                 raise InvalidJob(
-                    f"spec.pytorchReplicaSpecs.{role.name}",
+                    job.field_of(role),
                     f"no program {program!r} is on PATH; install it, or {fix}",
                 )
     if job.logdir and not shutil.which("tensorboard", path=path):

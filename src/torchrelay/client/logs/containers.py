@@ -27,6 +27,7 @@ from torchrelay.client.logs.source import (
 )
 from torchrelay.client.lookup import NotStarted, find_container, find_instance, find_same_pod
 from torchrelay.client.streams import interleave
+from torchrelay.dialects.registry import outline
 from torchrelay.model.errors import NotFound
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.protocol.log_markers import SourceMarker
@@ -36,11 +37,16 @@ _HELD_BYTES = 12 << 20
 """More than a kubelet keeps of a log by default."""
 
 
+def _main_name(job: JobInfo) -> str:
+    roles = outline(job.manifest, for_listing=True).roles.values()
+    return next((role.main_name for role in roles), MAIN_CONTAINER)
+
+
 def read_one(
     source: JobLogs, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
 ) -> Iterator[bytes]:
     """Yield one container's output. In a supervised job, that of its replica's earlier pods comes first."""
-    if container in (None, MAIN_CONTAINER) and _needs_record(source, job, instance):
+    if container in (None, _main_name(job)) and _needs_record(source, job, instance):
         lines = read_lines(source, job, None, None, instance or job.chief_name, None, options)
         texts = (each.stamp + each.text if options.timestamps else each.text for each in lines)
         first = None

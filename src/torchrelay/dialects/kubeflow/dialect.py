@@ -11,6 +11,7 @@ from torchrelay.dialects.base import ROLES_FIELD, Dialect
 from torchrelay.dialects.kubeflow import schema
 from torchrelay.dialects.kubeflow.environment import rank_environment, service_address
 from torchrelay.dialects.schema import POLICY_FIELDS, status_schema
+from torchrelay.dialects.trainer import backing
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Replica, Role, RunPolicy
 from torchrelay.model.meta import Manifest
@@ -71,10 +72,14 @@ class Kubeflow(Dialect):
         return manifest
 
     def is_ours(self, manifest: Manifest) -> bool:
+        """Return False too for the PyTorchJob that only holds a TrainJob's status."""
+        return super().is_ours(manifest) and not backing.owner_uid(manifest)
+
+    def other_manager(self, manifest: Manifest) -> str:
         match manifest:
-            case {"spec": {"runPolicy": {"managedBy": str(manager)}}}:
-                return manager == kubeflow.OUR_MANAGER
-        return True
+            case {"spec": {"runPolicy": {"managedBy": str(manager)}}} if manager != kubeflow.OUR_MANAGER:
+                return manager
+        return ""
 
     def advice(self, job: Job) -> Iterator[str]:
         if job.supervised:

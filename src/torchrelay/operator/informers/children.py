@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from torchrelay.dialects import kubeflow
 from torchrelay.dialects.base import GROUP_LABEL
-from torchrelay.dialects.registry import DIALECTS
+from torchrelay.dialects.registry import DIALECTS, PYTORCHJOB_DIALECTS
 from torchrelay.kube import ApiError, KubeError, Resource, resources
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.informer import Informer
@@ -28,7 +28,7 @@ AnyChild = TypeVar("AnyChild", bound=Child)
 NO_OWNER = ""
 """The owner UID of objects that a KubeDL job has orphaned."""
 
-_GROUPS = tuple(dialect.GROUP for dialect in DIALECTS.values())
+_GROUPS = tuple(dialect.GROUP for dialect in PYTORCHJOB_DIALECTS)
 _SELECTORS = (
     kubeflow.CHILDREN_SELECTOR,
     f"{GROUP_LABEL} in ({','.join(_GROUPS)}),!{kubeflow.OPERATOR_LABEL}",
@@ -205,7 +205,7 @@ class OwnedInformers:
 def _owner(metadata: Meta) -> tuple[JobKey, str] | None:
     labels = metadata.labels
     if owner := metadata.controller:
-        if owner.kind == kubeflow.KIND and owner.api_version in DIALECTS:
+        if (dialect := DIALECTS.get(owner.api_version)) and owner.kind == dialect.KIND:
             return JobKey(owner.api_version, metadata.namespace, owner.name), owner.uid
         return None
     for dialect in DIALECTS.values():

@@ -1,4 +1,4 @@
-"""The informer for the jobs of both dialects, and the writes to their status and metadata."""
+"""The informer for the PyTorchJobs of both dialects, and the writes to their status and metadata."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrelay.dialects import registry
-from torchrelay.dialects.registry import DIALECTS
+from torchrelay.dialects.registry import DIALECTS, PYTORCHJOB_DIALECTS
+from torchrelay.dialects.trainer import backing
 from torchrelay.kube import ApiError, Resource
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.errors import suppress_status
@@ -43,6 +44,9 @@ class StoredJob(msgspec.Struct, frozen=True, gc=False):
     status: JobStatus
     is_ours: bool
     document: bytes
+    backing_document: bytes = b""
+    """Of a TrainJob, the PyTorchJob that holds its status."""
+    published_status: Manifest = {}
 
     @property
     def version(self) -> str:
@@ -50,6 +54,8 @@ class StoredJob(msgspec.Struct, frozen=True, gc=False):
 
     def manifest(self) -> Manifest:
         manifest: Manifest = msgspec.json.decode(self.document)
+        if self.backing_document:
+            return backing.joined(manifest, msgspec.json.decode(self.backing_document))
         return manifest
 
 
@@ -78,18 +84,9 @@ class JobInformer:
 
         None if the result is not known yet.
         """
-        self.informers = {
-            api_version: Informer(
-                api,
-                _resource(api_version).path(namespace),
-                decode=_decode,
-                on_change=self._on_change,
-                on_unavailable=None
-                if api_version == JOBS.api_version
-                else partial(_log_availability, api_version),
-            )
-            for api_version in DIALECTS
-        }
+        self.informers: dict[str, Informer[StoredJob]] = {}
+        for dialect in PYTORCHJOB_DIALECTS:
+            self._add_informer(dialect.API_VERSION, namespace, _decode)
 
     def __iter__(self) -> Iterator[StoredJob]:
         return (stored for informer in self.informers.values() for stored in informer.values())
@@ -99,12 +96,16 @@ class JobInformer:
 
         Planning from a replaced version could recreate a finished job's pods.
         """
-        stored = self.informers[key.api_version].get(key.namespace, key.name)
+        informer = self.informers.get(key.api_version)  # The pods of a kind that is turned off may be left.
+        stored = informer.get(key.namespace, key.name) if informer else None
         successors = self._successors.get(key, {})
         while stored and stored.version in successors:
             if (stored := successors[stored.version]) is None:
                 raise StaleJob
         return stored
+
+    async def prepare(self, key: JobKey) -> None:
+        """Make what the job needs before it can be planned. A PyTorchJob needs nothing."""
 
     def has(self, job: Job) -> bool:
         stored = self.informers[job.api_version].get(job.namespace, job.name)
@@ -113,12 +114,13 @@ class JobInformer:
     def job(self, stored: StoredJob) -> Job:
         """Return the validated job, or raise InvalidJob. Each spec is validated once."""
         if (job := self._cached_job(stored)) is None:
-            job = registry.to_job(stored.manifest())
-        self._validated[stored.key] = job
+            job = replace(registry.to_job(stored.manifest()), metadata=stored.metadata)
+        self._validated[stored.key] = job = replace(job, published_status=stored.published_status)
         return job
 
     def outline(self, stored: StoredJob) -> Job:
-        return self._cached_job(stored) or registry.outline(stored.manifest())
+        job = self._cached_job(stored) or registry.outline(stored.manifest())
+        return replace(job, metadata=stored.metadata, published_status=stored.published_status)
 
     async def uid_of(self, key: JobKey) -> str | None:
         """Ask the server, not the cache, for the job's UID. Return None if there is no such job."""
@@ -129,11 +131,13 @@ class JobInformer:
 
     async def store_status(self, job: Job, status: JobStatus) -> StoredJob:
         """Store the status, or raise StaleJob if the job has changed since it was read."""
-        key, version = key_of(job), job.metadata.resource_version
+        return await self._put_status(key_of(job), job.metadata.resource_version, status)
+
+    async def _put_status(self, key: JobKey, version: str, status: JobStatus) -> StoredJob:
         body = {
-            "apiVersion": job.api_version,
-            "kind": DIALECTS[job.api_version].KIND,
-            "metadata": {"name": job.name, "namespace": job.namespace, "resourceVersion": version},
+            "apiVersion": key.api_version,
+            "kind": DIALECTS[key.api_version].KIND,
+            "metadata": {"name": key.name, "namespace": key.namespace, "resourceVersion": version},
             "status": registry.write_status(status),
         }
         try:
@@ -163,6 +167,20 @@ class JobInformer:
         finally:
             if not is_replaced:
                 self._successors.get(key, {}).pop(version, None)
+
+    def _add_informer(
+        self, api_version: str, namespace: str | None, decode: Callable[[bytes], StoredJob]
+    ) -> Informer[StoredJob]:
+        self.informers[api_version] = Informer(
+            self._api,
+            _resource(api_version).path(namespace),
+            decode=decode,
+            on_change=self._on_change,
+            on_unavailable=None
+            if api_version == JOBS.api_version
+            else partial(_log_availability, api_version),
+        )
+        return self.informers[api_version]
 
     def _note_successor(self, key: JobKey, version: str, successor: StoredJob | None) -> None:
         seen = self.informers[key.api_version].get(key.namespace, key.name)
@@ -204,7 +222,10 @@ def _validated_fields(job: Job | StoredJob) -> object:
 
 
 def _decode(data: bytes) -> StoredJob:
-    manifest: Manifest = msgspec.json.decode(data)
+    return stored_job(msgspec.json.decode(data))
+
+
+def stored_job(manifest: Manifest) -> StoredJob:
     manifest["metadata"].pop("managedFields", None)
     metadata = msgspec.convert(manifest["metadata"], Meta)
     return StoredJob(

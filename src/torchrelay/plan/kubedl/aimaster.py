@@ -2,7 +2,7 @@
 
 from torchrelay.dialects import kubedl
 from torchrelay.model import pod as phases
-from torchrelay.model.job import Replica, replica_name
+from torchrelay.model.job import NO_RANK, Replica, replica_name
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
 from torchrelay.plan import completion, pod_status, replicas
@@ -12,7 +12,6 @@ from torchrelay.plan.kubedl import scaling
 from torchrelay.plan.kubedl.handshake import read_annotation
 from torchrelay.plan.types import Deferrals
 
-_NO_RANK = -1
 _IndexesByRole = dict[str, list[int]]
 
 
@@ -25,7 +24,7 @@ def sync(builder: PlanBuilder) -> Deferrals:
         return Deferrals()
     if not builder.unranked_pods:
         name = replica_name(job.name, role.name, 0)
-        builder.actions.append(CreatePod(Replica(name, role, 0, _NO_RANK), name))
+        builder.actions.append(CreatePod(Replica(name, role, 0, NO_RANK), name))
     for pod in builder.unranked_pods:
         pod_status.report_pod(builder, pod)
         if pod.metadata.deleting:

@@ -60,6 +60,7 @@ def render_pod_group(
     if config.gang_scheduler == VOLCANO:
         spec["queue"] = present_queue or policy.get("queue") or "default"
         spec["priorityClassName"] = policy.get("priorityClass")
+        spec["networkTopology"] = policy.get("networkTopology")
     else:
         spec["scheduleTimeoutSeconds"] = policy.get("scheduleTimeoutSeconds")
     given = {key: value for key, value in spec.items() if value}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.output import record_location
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Role, is_persistent, is_within, resolve_logdir
+from torchrelay.model.job import GPU, Job, Role, is_persistent, is_within, resolve_logdir
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.hooks import hooks_for
 from torchrelay.plan.render.common import owned_metadata
@@ -77,7 +77,7 @@ def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest,
 
     The user's arguments stay in the container's spec, so the kubelet still expands their variables.
     """
-    main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
+    main = next(each for each in spec["containers"] if each["name"] == role.main_name)
     mounts = main.get("volumeMounts", [])
     added = [
         (agent_volume(job), AGENT_DIR),

@@ -28,7 +28,7 @@ def succeed(group: Group) -> None:
     group.update(cut_off_since=None)
     problem = max((member.report.results_problem for member in group.members if member.report), default="")
     but = problem and f", but the files of its working directory are lost: {causes.one_line(problem)}"
-    group.builder.transition(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded{but}.")
+    group.builder.transition(SUCCEEDED, f"{group.builder.dialect.KIND} {group.job.name} has succeeded{but}.")
 
 
 def stop(group: Group, cause: Cause) -> None:

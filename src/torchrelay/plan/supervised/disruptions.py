@@ -7,7 +7,6 @@ import re
 from datetime import datetime, timedelta
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
@@ -41,7 +40,7 @@ def has_exited(pod: Pod) -> bool:
 
     A lone container's exit is not enough: an eviction shows only with the pod's phase, which may come later.
     """
-    return pod.ended or (len(pod.status.container_statuses) > 1 and pod.exit_of(MAIN_CONTAINER) is not None)
+    return pod.ended or (len(pod.status.container_statuses) > 1 and pod.exit_of(pod.main_name) is not None)
 
 
 def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
@@ -87,18 +86,18 @@ def _ended_by_kubelet(pod: Pod) -> tuple[str, str]:
 
 def _failure(pod: Pod) -> Cause:
     containers = () if pod.status.reason else pod.containers
-    for container in sorted(containers, key=lambda each: each.name != MAIN_CONTAINER):
+    for container in sorted(containers, key=lambda each: each.name != pod.main_name):
         ending = container.state.terminated
-        if ending is None or not (ending.exit_code or container.name == MAIN_CONTAINER):
+        if ending is None or not (ending.exit_code or container.name == pod.main_name):
             continue
         if ending.reason == "OOMKilled":
             return of_pod(
                 kinds.OUT_OF_MEMORY, pod, "was killed for lack of memory", exit_code=ending.exit_code
             )
-        if container.name == MAIN_CONTAINER and ending.exit_code == SETUP_FAILED:
+        if container.name == pod.main_name and ending.exit_code == SETUP_FAILED:
             what = f"could not be set up, and did not begin to train{_detail(ending.message)}"
             return of_pod(kinds.SETUP_FAILED, pod, what, exit_code=ending.exit_code)
-        who = "its agent" if container.name == MAIN_CONTAINER else f"container {container.name}"
+        who = "its agent" if container.name == pod.main_name else f"container {container.name}"
         what = f"failed: {who} exited with code {ending.exit_code}{_detail(ending.message)}"
         return of_pod(kinds.POD_FAILED, pod, what, container=container.name, exit_code=ending.exit_code)
     return of_pod(kinds.POD_FAILED, pod, f"failed{_detail(pod.status.message)}")
@@ -120,7 +119,7 @@ def _connect_deadline(group: Group, pod: Pod) -> datetime | None:
     """Return by when the pod's agent must connect, if it runs, can reach this coordinator and has not."""
     if group.contact(pod) or pod.metadata.deleting or not _knows_coordinator(group, pod):
         return None
-    main = pod.container(MAIN_CONTAINER)
+    main = pod.container(pod.main_name)
     if not (main and main.state.running):
         return None
     timeout = max(_CONNECT_TIMEOUT_SECONDS, group.options.lost_after)

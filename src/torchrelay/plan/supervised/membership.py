@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.job import MAIN_CONTAINER, Replica
+from torchrelay.model.job import Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, RUNNING
 from torchrelay.model.supervision import Attempt, Cause
@@ -79,6 +79,8 @@ def start_attempt(group: Group, deferrals: Deferrals) -> None:
             _start(group, _choose_members(group, ready))
             return
         builder.requeue_at(warm_up_deadline)
+    if builder.hooks.is_initializing(builder):
+        return
     group.update(waiting_since=state.waiting_since or group.now)
     if (timeout := group.options.start_deadline) and not has_enough:
         deadline = group.deadline(timeout, group.state.waiting_since)
@@ -95,7 +97,7 @@ def ready_pods(group: Group) -> dict[str, _Ready]:
         if not (contact and contact.connected and pod.status.pod_ip) or pod.metadata.deleting:
             continue
         report = contact.report
-        if report.ready and not (report.leaving or report.running or pod.exit_of(MAIN_CONTAINER)):
+        if report.ready and not (report.leaving or report.running or pod.exit_of(pod.main_name)):
             found[pod_key(pod)] = _Ready(pod, report)
     return found
 
@@ -145,7 +147,7 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
     )
     group.update(attempt=attempt, waiting_since=None, not_before=None, save_failure=None)
     accounting.open_record(group, attempt)
-    group.builder.set_condition(RUNNING, f"PyTorchJob {group.job.name} is running.")
+    group.builder.set_condition(RUNNING, f"{group.builder.dialect.KIND} {group.job.name} is running.")
     cold = f", cold: {attempt.cold_reason}" if attempt.cold_reason else ""
     message = f"Attempt {attempt.number} starts with world size {sum(counts)}{cold}."
     group.builder.record_event(NORMAL, "AttemptStarted", message)

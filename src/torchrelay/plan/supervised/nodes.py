@@ -156,7 +156,7 @@ def _newest(nodes: dict[str, datetime]) -> dict[str, datetime]:
 def requeue_if_pinned_to_ban(group: Group) -> Deferrals:
     """Give up the admission if the job cannot run on it. An elastic job that can train keeps it."""
     builder, job = group.builder, group.job
-    if group.phase is not Phase.ASSEMBLING or not kueue.is_pinned(job):
+    if group.phase is not Phase.ASSEMBLING or not kueue.is_pinned(job) or job.traits.has_fixed_pod_sets:
         return Deferrals()
     # Kueue can stop the job and admit it again between two plans, so this waits for no suspension.
     for pod in group.pods:

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
-from torchrelay.model.job import MAIN_CONTAINER, Replica
+from torchrelay.model.job import Replica
 from torchrelay.model.pod import Pod
 from torchrelay.plan import node_bans
 from torchrelay.plan.actions import StopPod
@@ -102,7 +102,7 @@ def stop_pods(group: Group) -> set[str]:
     timeout = group.options.lost_after + (attempt.grace_seconds if attempt else 0)
     leaving = set()
     for pod in group.pods:
-        main, contact = pod.container(MAIN_CONTAINER), group.contact(pod)
+        main, contact = pod.container(pod.main_name), group.contact(pod)
         has_started = bool(contact or (main and main.has_started))
         copy_time = group.job.save_grace if contact and contact.report.is_copying_results else 0
         deadline = group.deadline(timeout + copy_time, builder.status.completion_time)

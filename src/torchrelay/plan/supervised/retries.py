@@ -82,7 +82,7 @@ def may_cost_a_retry(group: Group, cause: Cause) -> bool:
 
 
 def restart_message(group: Group, cause: Cause) -> str:
-    return f"PyTorchJob {group.job.name} is restarting: {cause.message}."
+    return f"{group.builder.dialect.KIND} {group.job.name} is restarting: {cause.message}."
 
 
 def _after_divergence(group: Group, cause: Cause) -> None:
