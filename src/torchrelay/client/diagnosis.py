@@ -212,7 +212,6 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
         job = registry.to_job(manifest)
     except InvalidJob as error:
         job, invalid = registry.outline(manifest), str(error)
-    is_ours = registry.dialect_of(manifest).is_ours(manifest)
     return Facts(
         job=job,
         now=datetime.now(timezone.utc),
@@ -220,7 +219,7 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
         leaving=tuple(each.pod for each in info.instances if each.pod.metadata.deleting),
         local=local,
         invalid=invalid,
-        manager="" if is_ours else manifest["spec"]["runPolicy"]["managedBy"],
+        manager=registry.dialect_of(manifest).other_manager(manifest),
     )
 
 

@@ -42,7 +42,7 @@ class Instance(Record, frozen=True):
     container: str = MAIN_CONTAINER
     """The one that commands mean by default."""
     trains: bool = True
-    """False for KubeDL's AIMaster."""
+    """False for KubeDL's AIMaster, and for a TrainJob's initializers."""
 
     @property
     def is_running(self) -> bool:
@@ -219,7 +219,7 @@ def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
     dialect = DIALECTS[job.api_version]
     metadata, status = job.metadata, job.status
     replicas = {replica.name: replica for replica in _replicas(job)}
-    ranks = {name: replica.rank for name, replica in replicas.items()}
+    ranks = {name: position for position, name in enumerate(replicas)}
     tensorboards = [pod for pod in pods if dialect.is_tensorboard(pod)]
     ranked = sorted(
         (pod for pod in pods if pod not in tensorboards),
@@ -236,7 +236,7 @@ def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
         age=_seconds_between(metadata.creation_timestamp, now),
         duration=_seconds_between(status.start_time, status.finished_at or now),
         priority=job.chief.role.pod_spec.get("priorityClassName", "") if job.roles else "",
-        pod_names=tuple(name for name, each in replicas.items() if each.role is not job.ai_master),
+        pod_names=tuple(name for name, each in replicas.items() if each.role.name in job.roles),
         requested_gpus=job.gpus + (job.ai_master.gpus if job.ai_master else 0),
         instances=tuple(_instance(job, pod, replicas.get(_replica_name_of(pod)), now) for pod in ranked),
         manifest=manifest,
@@ -249,8 +249,8 @@ def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
 
 
 def _replicas(job: Job) -> list[Replica]:
-    """Return the replicas in rank order, and then the AIMaster."""
-    replicas = list(job.replicas())
+    """Return the replicas in rank order, and then those that do not train."""
+    replicas = [*job.replicas(), *job.auxiliary_replicas()]
     if job.ai_master and job.ai_master.pod_spec["containers"]:
         replicas.append(
             Replica(replica_name(job.name, job.ai_master.name, 0), job.ai_master, 0, job.size or 1)
@@ -297,8 +297,8 @@ def _instance(job: Job, pod: Pod, replica: Replica | None, now: datetime) -> Ins
         age=_seconds_between(pod.metadata.creation_timestamp, now),
         problems=() if pod.ended else tuple(f"{reason}: {message}" for reason, message in pod.problems()),
         pod=pod,
-        container=replica.role.main_container.get("name", MAIN_CONTAINER) if replica else MAIN_CONTAINER,
-        trains=replica is None or replica.role is not job.ai_master,
+        container=replica.role.main_container.get("name", MAIN_CONTAINER) if replica else pod.main_name,
+        trains=replica is None or replica.role.name in job.roles,
     )
 
 

@@ -182,6 +182,12 @@ class Facts(Record, frozen=True):
         roles = (each.role for each in self.job.replicas() if each.name == name or not name)
         return next((role.pod_spec for role in roles), {})
 
+    @property
+    def main_name(self) -> str:
+        """The name of the main container in `spec`."""
+        names = (each.main_name for each in ([self.suspect] if self.suspect else self.job.roles.values()))
+        return next(names, "")
+
     def container_spec(self, name: str) -> Manifest:
         containers = (*self.spec.get("containers", ()), *self.spec.get("initContainers", ()))
         return next((each for each in containers if each.get("name") == name), {})

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model import pod as phases
-from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import FIRST_SIGNAL_CODE, ORDINARY_WAITS, ContainerStatus, Pod
 
 _CRASH_LOOP = "CrashLoopBackOff"
@@ -42,7 +41,7 @@ def has_failed(pod: Pod) -> bool:
 
 def was_terminated(pod: Pod) -> bool:
     """Return whether the main container ended by SIGTERM, as it does after another pod's failure."""
-    ending = pod.exit_of(MAIN_CONTAINER)
+    ending = pod.exit_of(pod.main_name)
     return ending is not None and ending.exit_code == FIRST_SIGNAL_CODE + 15
 
 
@@ -59,7 +58,7 @@ def failed_container(pod: Pod) -> ContainerStatus | None:
 
     A wait for the Master counts only once the pod has ended.
     """
-    for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
+    for container in sorted(pod.containers, key=lambda each: each.name != pod.main_name):
         waiting, ending = container.state.waiting, container.state.terminated
         is_failing = (ending and ending.exit_code) or (waiting and waiting.reason == _CRASH_LOOP)
         if is_failing and (pod.ended or container.name not in _WAITERS):
@@ -71,7 +70,7 @@ def container_to_read(pod: Pod) -> ContainerStatus | None:
     """Return the container whose log may explain the pod."""
     running = [each for each in pod.status.init_container_statuses if each.state.running]
     chosen = failed_container(pod) or (running[-1] if running and pod.phase == phases.PENDING else None)
-    chosen = chosen or pod.container(MAIN_CONTAINER) or next(iter(pod.status.container_statuses), None)
+    chosen = chosen or pod.container(pod.main_name) or next(iter(pod.status.container_statuses), None)
     return chosen if chosen and chosen.has_started else None
 
 

@@ -58,6 +58,7 @@ def _find(facts: Facts) -> Finding:
         admission.suspended_or_queued,
         control.managed_elsewhere,
         control.never_reconciled,
+        admission.initializing,
     )
     if finding := _first(facts, *outside):
         return _with_lost_steps(facts, finding)

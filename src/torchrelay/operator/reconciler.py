@@ -158,6 +158,7 @@ class Reconciler:
             await asyncio.sleep(0)  # A pass with nothing to store never waits, and the watches must go on.
 
     async def _reconcile(self, key: JobKey) -> None:
+        await self._jobs.prepare(key)
         orphans = await self._plan_orphans(key)
         stored = self._jobs.get(key)
         if stored is None or not stored.is_ours:

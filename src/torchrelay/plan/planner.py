@@ -35,7 +35,7 @@ def plan(job: Job, observed: Observed, now: datetime, config: PlannerConfig = CL
     if job.metadata.deleting:
         return Plan(job.status, plan_orphans(observed.pods))
     builder = PlanBuilder(job, observed, now, config)
-    builder.set_condition(CREATED, f"PyTorchJob {job.name} is created.")
+    builder.set_condition(CREATED, f"{builder.dialect.KIND} {job.name} is created.")
     builder.hooks.begin(builder)
     pod_status.record_commit(builder)
     deferrals = addons.sync_pod_groups(builder) | addons.sync_network_policy(builder)
@@ -88,10 +88,9 @@ def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
 
 def abort(job: Job, cause: str, now: datetime) -> JobStatus:
     """Return the status of a local job whose processes were ended from outside."""
-    reason = DIALECTS[job.api_version].condition_reason(FAILED)
-    status = conditions.set_condition(
-        job.status, FAILED, f"PyTorchJob {job.name} was stopped: {cause}.", now, reason
-    )
+    dialect = DIALECTS[job.api_version]
+    message = f"{dialect.KIND} {job.name} was stopped: {cause}."
+    status = conditions.set_condition(job.status, FAILED, message, now, dialect.condition_reason(FAILED))
     idle = {name: counts.idle() for name, counts in status.replica_statuses.items()}
     recorded = job.status.failure if job.status.finished else JobFailure(STOPPED, cause)
     return replace(status, replica_statuses=idle, failure=recorded)

@@ -9,6 +9,7 @@ from torchrelay.explain.facts import Facts, QueueEntry, latest
 from torchrelay.explain.failure import problem_before_suspension
 from torchrelay.model import kueue
 from torchrelay.model.job import QUEUE_ANNOTATION, Role, pod_resources
+from torchrelay.model.pod import RUNNING
 from torchrelay.model.safe_text import count, short_list
 from torchrelay.model.status import SUSPENDED
 from torchrelay.model.units import format_quantity, parse_quantity
@@ -25,7 +26,7 @@ def suspended_or_queued(facts: Facts) -> Finding | None:
     if job.queued and facts.gpu_wait:
         return _awaits_gpus(facts)
     if job.queued:
-        resource = f"pytorchjobs.{DIALECTS[job.api_version].GROUP}"
+        resource = f"{DIALECTS[job.api_version].PLURAL}.{DIALECTS[job.api_version].GROUP}"
         return Finding(
             kinds.QUEUE,
             "kube-queue has not admitted it",
@@ -57,6 +58,19 @@ def missing_pods(facts: Facts) -> Finding | None:
     finding = _refusal(facts) or _exhausted_quota(facts, lacking[0])
     made = f"Pods made: {facts.job.size - len(lacking)} of {facts.job.size}"
     return finding.with_evidence(made) if finding else None
+
+
+def initializing(facts: Facts) -> Finding | None:
+    """Explain a job whose trainers wait for an initializer that runs."""
+    dialect = DIALECTS[facts.job.api_version]
+    for role in dialect.awaited_roles(facts.job):
+        labels = dialect.role_labels(facts.job.name, role.name).items()
+        for pod in facts.pods:
+            if pod.phase == RUNNING and labels <= pod.metadata.labels.items():
+                command = facts.command("logs", "-i", pod.name)
+                cause = f"its trainers wait for {role.name} to finish"
+                return Finding(kinds.COMING_UP, cause, (), "follow its log", command, WAITING, pod=pod.name)
+    return None
 
 
 def _awaits_gpus(facts: Facts) -> Finding | None:

@@ -18,7 +18,6 @@ from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model import status as reasons
 from torchrelay.model import supervision as causes
 from torchrelay.model.history import AttemptRecord
-from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import FAILED, Pod
 from torchrelay.model.safe_text import count, lines_of, short_list
 from torchrelay.model.status import JobFailure
@@ -288,7 +287,7 @@ def _failed_sync(facts: Facts) -> Finding:
 def _exit(facts: Facts, pod: Pod, container: str, description: str) -> Finding:
     ending, output = facts.last_exit(container), facts.log.text
     signal = _SIGNALS.get(ending.exit_code, "") if ending else ""
-    who = f"pod {pod.name}" + ("" if container == MAIN_CONTAINER else f", container {container},")
+    who = f"pod {pod.name}" + ("" if container == pod.main_name else f", container {container},")
     own = f"{who} exited with code {ending.exit_code}" if ending else f"{who} keeps failing"
     description = "; ".join(filter(None, [description, "" if pod.name in description else own]))
     if ending and ending.reason == "OOMKilled":
@@ -308,5 +307,5 @@ def _exit(facts: Facts, pod: Pod, container: str, description: str) -> Finding:
         f"{description}, after {error}" if error else description,
         (*symptoms.last_lines(output), f"That code stands for {signal}" if signal else ""),
         "read its output, and fix the cause",
-        facts.command("logs", "-i", pod.name, *(() if container == MAIN_CONTAINER else ("-c", container))),
+        facts.command("logs", "-i", pod.name, *(() if container == pod.main_name else ("-c", container))),
     )

@@ -8,7 +8,6 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
 from torchrelay.model import left_out
-from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.safe_text import lines_of, quoted
 
 _SHARED_MEMORY = re.compile(
@@ -58,8 +57,13 @@ def _not_shipped(facts: Facts, *texts: str) -> Finding | None:
     return None
 
 
-def out_of_memory(facts: Facts, container: str = MAIN_CONTAINER) -> Finding:
-    limit = facts.container_spec(container).get("resources", {}).get("limits", {}).get("memory")
+def out_of_memory(facts: Facts, container: str = "") -> Finding:
+    limit = (
+        facts.container_spec(container or facts.main_name)
+        .get("resources", {})
+        .get("limits", {})
+        .get("memory")
+    )
     if limit is None or facts.local:
         evidence = "No limit holds it, so the machine itself ran short"
     else:
@@ -93,7 +97,7 @@ def shared_memory(facts: Facts, *texts: str) -> Finding | None:
     found = [line for text in texts for line in lines_of(text) if _SHARED_MEMORY.search(line)]
     if not found:
         return None
-    mounts = facts.container_spec(MAIN_CONTAINER).get("volumeMounts", ())
+    mounts = facts.container_spec(facts.main_name).get("volumeMounts", ())
     names = {each["name"] for each in mounts if each["mountPath"].rstrip("/") == "/dev/shm"}
     volume = next((each for each in facts.spec.get("volumes", ()) if each["name"] in names), None)
     if facts.local or facts.spec.get("hostIPC"):

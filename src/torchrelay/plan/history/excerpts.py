@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.history import AttemptRecord, Excerpt
-from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.supervision import Cause
 from torchrelay.model.units import format_indexes
 from torchrelay.plan.history.compaction import truncated
@@ -23,7 +22,7 @@ def with_rank(cause: Cause, member: Member) -> Cause:
 
     On cgroup v2 the kill takes the agent too, so the sizes are those of its last report.
     """
-    main = member.pod.container(MAIN_CONTAINER) if member.pod else None
+    main = member.pod.container(member.pod.main_name) if member.pod else None
     ending = main and main.state.terminated
     if cause.kind == kinds.OUT_OF_MEMORY and ending and ending.reason == "OOMKilled" and member.last_contact:
         last = member.last_contact.report.progress
