@@ -100,14 +100,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         page = page_of_a_training(folder).replace(f"{folder}/", "").replace(f" on {host} ", " ")
+    save(screenshot(page, private=[host]), PICTURE)
+
+
+def save(image: Image.Image, path: Path) -> None:
     picture = io.BytesIO()
-    screenshot(page, private=[host]).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(
-        picture, "PNG", optimize=True
-    )
+    image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(picture, "PNG", optimize=True)
     if picture.tell() > MOST_BYTES:
         sys.exit(f"the picture would take {picture.tell()} bytes, which is over {MOST_BYTES}")
-    PICTURE.write_bytes(picture.getvalue())
-    print(f"wrote {PICTURE.relative_to(CHECKOUT)}, {picture.tell() // 1000} KB")
+    path.write_bytes(picture.getvalue())
+    print(f"wrote {path.relative_to(CHECKOUT)}, {picture.tell() // 1000} KB")
 
 
 if __name__ == "__main__":

@@ -80,6 +80,15 @@ def test_the_wheel_leaves_the_kubeflow_namespace_open(wheel):
     assert "kubeflow/__init__.py" not in names
 
 
+@pytest.mark.xdist_group("wheel")
+def test_the_wheel_has_all_that_the_pages_need(wheel):
+    source = CHECKOUT / "src"
+    files = (each for folder in ("static", "templates") for each in source.glob(f"*/ui/{folder}/**/*"))
+    needed = {each.relative_to(source).as_posix() for each in files if each.is_file()}
+    assert "torchrelay/ui/static/uplot/LICENSE" in needed
+    assert needed <= set(zipfile.ZipFile(wheel).namelist())
+
+
 @pytest.mark.soak
 @pytest.mark.xdist_group("wheel")
 def test_from_a_wheel_beside_torch(wheel, tmp_path):

@@ -320,6 +320,16 @@ def is_training_known(history: JobHistory) -> bool:
     return bool(history.seconds.training or any(each.last_step for each in history.attempts))
 
 
+def training_share(history: JobHistory) -> float | None:
+    """Return the share of the job's time that went into new steps, or None if no step was seen."""
+    return history.seconds.training / (history.seconds.total or 1) if is_training_known(history) else None
+
+
+def time_lost(seconds: ActivitySeconds) -> float:
+    """Return the seconds, or GPU-seconds, that faults and restarts have cost."""
+    return seconds.hung + seconds.restarting + seconds.redone
+
+
 def as_data(history: JobHistory) -> dict[str, Any]:
     """Return the history for JSON or YAML. Each ledger has all its keys, even those that are zero."""
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(history))

@@ -7,49 +7,19 @@ import pytest
 from msgspec.structs import replace
 
 from tests.cli.history import histories
-from tests.cli.history.browser import CHROMIUM, chromium
+from tests.cli.history.browser import FLAWS, HOSTILE, chromium, require_chromium
 from tests.cli.history.jobs import of_512_ranks, run_stepper
-from torchrelay.cli.render.history_page import render
 from torchrelay.model.history import ActivitySeconds, Cause, CompactedTotals, Excerpt
+from torchrelay.ui.history_page import render
 
 pytestmark = pytest.mark.xdist_group("chromium")
 
 WIDE, PHONE = 1200, 360
-HOSTILE = (
-    "\"'></pre></title></style><script>document.title='ran'</script>"
-    "<img src=bait.png onerror=alert(1)><a href=//bait.invalid>{{7*7}}&amp;"
-)
-FLAWS = """() => {
-  const flaws = [], boxes = [], page = document.documentElement;
-  if (page.scrollWidth > page.clientWidth) flaws.push(`scrolls sideways, to ${page.scrollWidth}`);
-  const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
-  for (let node; node = walker.nextNode();) {
-    const parent = node.parentElement, text = node.data.trim(), range = new Range();
-    if (!text || !parent.checkVisibility()) continue;
-    range.selectNode(node);
-    const card = (parent.closest('.card') || page).getBoundingClientRect();
-    const isCut = getComputedStyle(parent).textOverflow === 'ellipsis';
-    const edge = isCut ? parent.getBoundingClientRect().right : Infinity;
-    for (const {left, right, top, bottom} of range.getClientRects()) {
-      const box = {left, right: Math.min(right, edge), top, bottom, text, node};
-      if (box.left < card.left || box.right > card.right) flaws.push(`${text} sticks out`);
-      boxes.push(box);
-    }
-  }
-  boxes.sort((a, b) => a.top - b.top);
-  boxes.forEach((a, index) => {
-    for (let next = index + 1, b; (b = boxes[next]) && b.top < a.bottom - 3; next++)
-      if (a.node !== b.node && Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1)
-        flaws.push(`${a.text} overlaps ${b.text}`);
-  });
-  return flaws;
-}"""
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if not CHROMIUM:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("there is no chromium on PATH")
+    require_chromium()
     with chromium() as browser:
         yield browser
 

@@ -19,11 +19,11 @@ from tests.cli.history.jobs import run_stepper
 from tests.explain.asking import set_limit, until_ranks_are_in
 from tests.support import until
 from tests.support.backends import TORCHRELAY, refusal
-from torchrelay.cli.render.history_page import styled_lines
 from torchrelay.cli.render.history_text import ASCII, BLOCKS, Screen, TimelineLanes, print_history
 from torchrelay.explain import history_view
 from torchrelay.model.history import ActivitySeconds
 from torchrelay.model.units import precise_duration
+from torchrelay.ui.templating import styled_lines
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\x08\x7f\u202egnirts\u2066 forged\rline 学習"
 OUR_COLOURS = re.compile(r"\x1b\[(?:[012]|3[1-6])m")

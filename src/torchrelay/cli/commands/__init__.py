@@ -51,6 +51,7 @@ COMMANDS = {
     "checkpoints": Subcommand(
         "access:checkpoints", "list a job's checkpoints, newest first", "checkpoints mnist"
     ),
+    "ui": Subcommand("ui", "serve a live dashboard of the jobs until Ctrl-C, and print its URL", "ui --open"),
     "why": Subcommand("diagnose:why", "say why a job is not training, and what to do next", "why mnist"),
     "history": Subcommand(
         "diagnose:history",
@@ -84,7 +85,7 @@ COMMANDS = {
     "top job": Subcommand("top:job", "show the GPUs of jobs", "top job -A"),
     "top node": Subcommand("top:node", "show the GPUs of nodes", "top node --details"),
     "logviewer": Subcommand(
-        "access:logviewer", "print the address of a job's log in the dashboard", "logviewer mnist"
+        "access:logviewer", "print the address of a job's log in the Kubernetes Dashboard", "logviewer mnist"
     ),
     "operator": Subcommand(
         "operator", "run a cluster's jobs: those of --namespace, or all", "operator -n research"

@@ -21,7 +21,7 @@ def add_why_flags(parser: ArgumentParser) -> None:
 
 def execute_why(arguments: Namespace) -> None:
     answer = connect(arguments).why(arguments.name)
-    answer = replace(answer, command=_with_backend_flags(answer.command, arguments))
+    answer = replace(answer, command=with_backend_flags(answer.command, arguments))
     if arguments.output != "wide":
         return print_data(answer, arguments.output)
     lines = [answer.summary, *(f"  {line}" for line in answer.evidence)]
@@ -32,7 +32,7 @@ def execute_why(arguments: Namespace) -> None:
     return print(*map(printable, lines), sep="\n")
 
 
-def _with_backend_flags(command: tuple[str, ...], arguments: Namespace) -> tuple[str, ...]:
+def with_backend_flags(command: tuple[str, ...], arguments: Namespace) -> tuple[str, ...]:
     """Add this command's backend flags to a suggested command, so that it can be pasted."""
     if not command:
         return ()
@@ -58,7 +58,7 @@ def execute_history(arguments: Namespace) -> None:
         raise TorchrelayError(f"--html - and -o {arguments.output} both print; give --html a file")
     history = connect(arguments).history(arguments.name)
     if arguments.html:
-        from torchrelay.cli.render.history_page import render, save
+        from torchrelay.ui.history_page import render, save
 
         page = render(history).encode()
         if arguments.html == "-":

@@ -1,73 +1,22 @@
 """Render a job's history as one HTML page, which needs no other file, no network and no script."""
 
 import os
-import re
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime, timezone
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from torchrelay.explain import history_view
 from torchrelay.explain.history_view import JobHistory, percent, ticks
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.history import Excerpt
-from torchrelay.model.safe_text import count, printable
-from torchrelay.model.units import parse_indexes
 from torchrelay.model.units import precise_duration as duration
-
-_COLOUR_CODE = re.compile(r"\x1b\[([0-9;:]{0,64})m")
-_LINE_END = re.compile(r"\r*\n|\r")
-_COLOURS = {
-    base + offset: name
-    for base in (30, 90)
-    for offset, name in enumerate(("", "red", "green", "yellow", "blue", "magenta", "cyan", ""))
-} | {39: ""}
-_WITH_ARGUMENTS = (38, 48, 58)
+from torchrelay.ui import templating
 
 _MOST_LANES = 16
 _MOST_TICKS = 8
 _CROWD = 12
 """With more attempts than this, short ones share a heading."""
-
-
-class StyledText(NamedTuple):
-    text: str
-    style: str
-    """Class names of ours. None of them can hide text."""
-
-
-def styled_lines(text: str) -> list[list[StyledText]]:
-    """Split a log into lines of coloured text, from its ANSI colour codes.
-
-    A carriage return ends a line, so nothing is overwritten. Other escape codes stay in the text.
-    """
-    lines, colour, is_bold = [], "", False
-    for line in _LINE_END.split(text.rstrip("\r\n")):
-        pieces = []
-        for index, part in enumerate(_COLOUR_CODE.split(line.expandtabs())):
-            if index % 2 == 0:
-                pieces += [StyledText(part, f"{colour} {'bold' * is_bold}".strip())] if part else []
-                continue
-            for code in _codes(part):
-                colour = _COLOURS.get(code, "" if code in (0, 38) else colour)
-                is_bold = code == 1 or (is_bold and code not in (0, 22))
-        lines.append(pieces)
-    return lines
-
-
-def _codes(parameters: str) -> Iterator[int]:
-    words = iter(parameters.split(";"))
-    for word in words:
-        code = int(word.partition(":")[0] or 0)
-        if code in _WITH_ARGUMENTS and ":" not in word:
-            for _ in range(3 if next(words, "") == "2" else 1):
-                next(words, None)
-        yield code
 
 
 class Box(NamedTuple):
@@ -181,28 +130,21 @@ class Headline(NamedTuple):
 
 
 def render(history: JobHistory) -> str:
-    """Return the page. Every value is made printable and then escaped, and the template exempts none."""
-    environment = Environment(
-        loader=PackageLoader(__package__, "templates"),
-        autoescape=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        counted=count, duration=duration, styled_lines=styled_lines, utc=_utc, whose=_whose
-    )
-    return environment.get_template("page.html").render(
-        history=history,
-        headlines=_headlines(history),
-        chart=chart_of(history),
-        about_earlier=history_view.about_earlier(history),
-        ledger=history_view.ledger(history),
-        total=history_view.ledger_total(history),
-        meanings=history_view.MEANINGS,
-        attempts=history_view.attempts(history),
-    )
+    return templating.render("history/page.html", **view_model(history))
+
+
+def view_model(history: JobHistory) -> dict[str, object]:
+    """Return what the templates in `history/` show. The dashboard includes them too."""
+    return {
+        "history": history,
+        "headlines": _headlines(history),
+        "chart": chart_of(history),
+        "about_earlier": history_view.about_earlier(history),
+        "ledger": history_view.ledger(history),
+        "total": history_view.ledger_total(history),
+        "meanings": history_view.MEANINGS,
+        "attempts": history_view.attempts(history),
+    }
 
 
 def _headlines(history: JobHistory) -> list[Headline]:
@@ -210,34 +152,23 @@ def _headlines(history: JobHistory) -> list[Headline]:
     wall_time = Headline("Wall time", total.time, total.gpu_time and f"{total.gpu_time} of GPU time")
     if not history.attempts:
         return [wall_time]
-    lost = seconds.hung + seconds.restarting + seconds.redone
     restarts = [each.seconds.restarting for each in history.attempts if each.seconds.restarting]
     scope = f"the last {len(restarts)}" if history.earlier.attempts else len(restarts)
     causes = ", ".join(f"{times:,} {kind}" for kind, times in history_view.cause_counts(history))
-    share = percent(seconds.training / (seconds.total or 1))
-    training = Headline("Training", share, f"{duration(seconds.training)} of {total.time}")
-    if not history_view.is_training_known(history):
-        training = Headline("Training", "unknown", f"no step seen in {total.time}")
+    training = Headline("Training", "unknown", f"no step seen in {total.time}")
+    if (share := history_view.training_share(history)) is not None:
+        training = Headline("Training", percent(share), f"{duration(seconds.training)} of {total.time}")
     return [
         training,
         *([Headline("GPU time", total.gpu_time, f"in {total.time} of wall time")] if total.gpu_time else []),
         Headline("Attempts", f"{history_view.attempt_count(history):,}", causes or "no fault"),
-        Headline("Time lost", duration(lost), "hung, restarting or redone"),
+        Headline("Time lost", duration(history_view.time_lost(seconds)), "hung, restarting or redone"),
         Headline(
             "Restart",
             duration(median(restarts)) if restarts else "none",
             f"median of {scope}; longest {duration(max(restarts))}" if len(restarts) > 1 else "",
         ),
     ]
-
-
-def _utc(moment: datetime) -> str:
-    return moment.astimezone(timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
-
-
-def _whose(excerpt: Excerpt) -> str:
-    ranks = len(parse_indexes(excerpt.ranks))
-    return f"ranks {excerpt.ranks}" if ranks > 1 else f"rank {excerpt.ranks}" if ranks else "the pod"
 
 
 def save(page: bytes, name: str) -> None:
