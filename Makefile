@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 4
-BENCHMARKS ?= cli recovery snapshots spares session resize throughput holding agents frameworks
+BENCHMARKS ?= cli recovery snapshots spares session resize throughput holding agents frameworks ui
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 TORCH := torch==2.13.0
@@ -44,6 +44,7 @@ docs: $(VENV)/.docs
 
 picture: $(VENV)/.dev
 	$(BIN)/python -m scripts.picture
+	$(BIN)/python -m scripts.dashboard_picture
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m compileall -q src

@@ -63,6 +63,7 @@ nav:
           - guides/node-failures.md
       - See what happened:
           - guides/troubleshooting.md
+          - guides/dashboard.md
           - guides/progress.md
           - guides/logs.md
           - guides/debugging.md

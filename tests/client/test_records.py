@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from tests.support import manifests
 from tests.support.backends import refusal
 from tests.support.supervised import supervised
-from torchrelay.cli.render.history_page import render
 from torchrelay.client.diagnosis import diagnose
 from torchrelay.client.records.deleted import _with_recorded_status
 from torchrelay.dialects.output import record_location
 from torchrelay.dialects.registry import normalise, outline, to_job
 from torchrelay.explain.history_view import history_of
+from torchrelay.ui.history_page import render
 
 
 @pytest.fixture

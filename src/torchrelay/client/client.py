@@ -722,7 +722,7 @@ class Client:
         pod = find_instance(self._get_basic(name, namespace), None).pod
         if not self._api:
             raise TorchrelayError(
-                "this machine has no Kubernetes dashboard; read the job's output with 'logs'"
+                "this machine has no Kubernetes dashboard; read the job's output with 'logs' or 'ui'"
             )
         with translated_errors():
             return service_urls.log_viewer(self._api, pod, self._arena_namespace)
