@@ -1,9 +1,16 @@
-"""Prints a line for each step until it is stopped. It has no torch, and so starts at once."""
+"""Prints lines until it is stopped, the first 200 at once. It has no torch, and so starts quickly."""
 
 import itertools
 import os
+import threading
 import time
 
-for step in itertools.count():
-    print(f"line {step} of {os.environ['WORLD_SIZE']} ranks", flush=True)
-    time.sleep(0.1 if step > 100 else 0)
+
+def count():
+    for line in itertools.count():
+        print(f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}: line {line}", flush=True)
+        time.sleep(0.1 if line > 200 else 0)
+
+
+threading.Thread(target=count, daemon=True).start()
+time.sleep(3600)  # So that all ranks have the same stack.

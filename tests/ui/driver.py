@@ -1,6 +1,7 @@
 """Start `torchrelay ui`, and use its pages as a person would."""
 
 import os
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -47,8 +48,11 @@ class Tab:
     """With DASHBOARD_SHOTS set to a directory, `check` leaves screenshots there."""
 
     def __init__(self, browser, label):
-        # The pages must be harmless even where their policy is ignored.
-        self.page = browser.new_page(viewport={"width": WIDE, "height": 900}, bypass_csp=True)
+        # The pages must work under their policy, and be harmless even where it is ignored.
+        ignores_policy = label == "local"
+        self.page = browser.new_page(
+            viewport={"width": WIDE, "height": 900}, bypass_csp=ignores_policy, reduced_motion="reduce"
+        )
         self.page.set_default_timeout(TIMEOUT_MS)
         self.url = ""
         self._label, self._requests, self._errors = label, [], []
@@ -79,6 +83,12 @@ class Tab:
                 return self.page.keyboard.press("Enter")
             self.page.keyboard.press("Tab")
         raise AssertionError(f"the Tab key does not reach {name}")
+
+    def run_command(self, section):
+        """Return the output of the command that a part of the page shows."""
+        shown = self.page.inner_text(f"{section} .command code")
+        command = shown.replace("torchrelay", shlex.quote(TORCHRELAY), 1)
+        return subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
 
     def figures(self, section):
         return self.page.eval_on_selector_all(

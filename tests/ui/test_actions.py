@@ -44,7 +44,7 @@ def test_scale_suspend_resume_and_delete(backend, dashboard):
     tab.check("no-ranks")
 
     tab.open(f"{job}/logs")
-    tab.shows("#lines", "line 101 of 1 ranks")
+    expect(page.locator("#lines p")).to_have_count(200)
     page.locator("#lines").press("Home")
     expect(page.locator("[data-resume]")).to_be_visible()
     while_paused = page.inner_text("#lines")
@@ -68,7 +68,8 @@ def test_scale_suspend_resume_and_delete(backend, dashboard):
     page.locator("[name=workers]").fill("2")
     page.keyboard.press("Enter")
     tab.shows("#toast", "Scaled train to 2 pods")
-    tab.shows("#lines", "of 2 ranks")
+    for rank in (0, 1):
+        tab.shows("#lines", re.compile(rf"rank {rank} of 2: line \d{{3}}"))
     tab.open(f"{job}/ranks?stacks=1")
     expect(page.locator(".stack h3")).to_have_text([re.compile("2 ranks: 0-1")])
 
@@ -89,17 +90,19 @@ def test_scale_suspend_resume_and_delete(backend, dashboard):
     tab.shows("#diagnosis", "was deleted")
     until(lambda: tab.figures("#history").get("Attempts") == "3", "its last status")
     assert page.locator("#actions button").count() == 0
+    assert '"name": "train"' in tab.run_command("#progress")
     tab.check("deleted")
     tab.open(f"{job}/logs?attempt=1")
-    tab.shows("#lines", "of 1 ranks")
+    tab.shows("#lines", "rank 0 of 1")
 
     assert server.stop() == 130
     expect(page.locator("#offline")).to_be_visible()
-    tab.shows("#lines", "of 1 ranks")
+    tab.shows("#lines", "rank 0 of 1")
     tab.check("offline")
 
 
-def test_a_plain_job_that_fails_and_hostile_urls(local, dashboard):
+def test_plain_jobs_gpus_and_hostile_urls(local, dashboard, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     local.apply(manifests.job(worker=local.role("echo 'KeyError: <b>label</b>'; exit 3", policy="Never")))
     local.until_state("Failed")
     tab, _ = dashboard(local)
@@ -109,6 +112,14 @@ def test_a_plain_job_that_fails_and_hostile_urls(local, dashboard):
     tab.open("jobs/default/train")
     tab.shows("#no-series", "Only a supervised job")
     tab.check("failed")
+
+    tab.open("nodes")
+    tab.shows("[data-label='Free GPUs']", "4 / 4")
+    local.apply(
+        manifests.job("holder", worker=local.role("gate never", resources={"limits": {"nvidia.com/gpu": 3}}))
+    )
+    tab.shows("[data-label='Free GPUs']", "1 / 4")
+    tab.check("gpu-nodes")
 
     tab.open("jobs/default/%3Cimg src=x onerror=alert(1)%3E")
     tab.shows("#message", "job <img src=x onerror=alert(1)> not found")

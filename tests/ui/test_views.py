@@ -2,9 +2,7 @@
 
 import json
 import re
-import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,21 +11,12 @@ from playwright.sync_api import expect
 
 from tests.cli.history.browser import HOSTILE
 from tests.support import manifests, until
-from tests.support.backends import TORCHRELAY
 from tests.support.supervised import python_role, supervised
 from tests.ui.stored import RESUMED_FROM, StoredJobs, status_of
 from torchrelay.model.status import SUCCEEDED
 
 WORDS = f"<img src=x onerror=alert(1)>{HOSTILE} \x1b[31mred\x1b[0m \x1b]0;title\x07 \u202egnirts"
 SHOWN = f"{HOSTILE} red \\x1b]0;title\\x07 \\u202egnirts"
-
-
-def run_shown(tab, selector):
-    """The output of the command that a part of the page shows."""
-    command = tab.page.inner_text(f"{selector} .command code").replace(
-        "torchrelay", shlex.quote(TORCHRELAY), 1
-    )
-    return subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
 
 
 def chart_data(page, index):
@@ -54,11 +43,11 @@ def test_every_view_of_a_real_training(backend, dashboard):
     }.items():
         tab.shows(f"[data-label='{column}']", re.compile(pattern))
     tab.check("jobs")
-    assert "train" in run_shown(tab, "#title")
+    assert "train" in tab.run_command("#title")
 
     tab.press("train")
     tab.shows("#diagnosis h2", "SlowRank")
-    assert "rank 1 on" in run_shown(tab, "#diagnosis")
+    assert "rank 1 on" in tab.run_command("#diagnosis")
     tab.shows("#progress", re.compile(r"would lose\s*\d+ steps?\s+\S+ since (checkpoint|snapshot) \d+"))
     tab.shows("#cause-1 .message", HOSTILE)
     expect(page.locator("figure h3")).to_have_text(["loss", "steps a second", re.compile("^<img src=x")])
@@ -98,13 +87,13 @@ def test_every_view_of_a_real_training(backend, dashboard):
     tab.press("Log of rank 1 in that attempt")
     page.wait_for_url("**/logs?rank=1&attempt=1")
     tab.shows("#lines", f"step 3 of rank 1: <img src=x onerror=alert(1)>{SHOWN}")
-    assert page.locator("#lines code").count() == len(run_shown(tab, "#logs").splitlines())
+    assert page.locator("#lines code").count() == len(tab.run_command("#logs").splitlines())
     assert "of rank 0" not in page.inner_text("#lines")
     page.keyboard.press("/")
     page.keyboard.type("STEP 3 of rank 1: <img src=x onerror=alert(1)>\"'\n")
     expect(page.locator("#lines code")).to_have_count(1)
     tab.shows("#lines .match", "step 3 of rank 1: <img")
-    assert len(run_shown(tab, "#logs").splitlines()) == 1
+    assert len(tab.run_command("#logs").splitlines()) == 1
     page.reload()
     expect(page.locator("#lines code")).to_have_count(1)
     tab.check("search")
@@ -113,7 +102,7 @@ def test_every_view_of_a_real_training(backend, dashboard):
     node = backend.job().supervision.history.attempts[0].cause.node
     tab.shows("#nodes tbody tr", re.compile(rf"{node}\s+Ready.*1 Exception", re.DOTALL))
     tab.shows("#faults tbody tr", "raised ValueError")
-    assert node in run_shown(tab, "#title")
+    assert node in tab.run_command("#title")
     tab.check("nodes")
 
 

@@ -55,7 +55,8 @@ class Dashboard:
         self.cache = JobCache(client.backend, self.namespace)
         self.queries = QueryCache(workers=8)
         self._add_flags = add_flags
-        # A page of jobs in trouble must not hold up the other views.
+        # Neither long searches nor a page of jobs in trouble may hold up the other views.
+        self.searches = QueryCache(workers=2)
         self._row_queries = QueryCache(workers=2)
 
     @property

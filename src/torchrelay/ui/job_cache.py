@@ -91,6 +91,10 @@ class JobCache:
             except TorchrelayError as error:
                 self.error = str(error)
                 self.answered.set()
+            except Exception:
+                self.error = "the watch has crashed; start 'torchrelay ui' again, and report its traceback"
+                self.answered.set()
+                raise
             time.sleep(_RETRY_SECONDS)
 
     def _watch(self) -> None:

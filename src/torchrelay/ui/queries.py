@@ -65,6 +65,7 @@ class _Query:
     refresh: futures.Future[None] | None = None
     started_at: float = 0
     expires_at: float = 0
+    rests_until: float = 0
     used_at: float = 0
 
 
@@ -94,7 +95,7 @@ class QueryCache:
             query = self._queries.setdefault(key, _Query())
             query.used_at = now
             is_stale = now >= query.expires_at or version != query.version
-            if query.refresh is None or (query.refresh.done() and is_stale):
+            if query.refresh is None or (query.refresh.done() and is_stale and now >= query.rests_until):
                 query.started_at = now
                 query.refresh = self._pool.submit(self._refresh, query, function, max_age, version)
             refresh = query.refresh
@@ -107,7 +108,8 @@ class QueryCache:
         result = call(function)
         end = time.monotonic()
         if result.error:
-            result, max_age = replace(result, value=query.result.value), _RETRY_SECONDS
+            # A timeout has made no load, so it needs no rest.
+            result, max_age, start = replace(result, value=query.result.value), _RETRY_SECONDS, end
         with self._lock:
             query.result, query.version = result, version
-            query.expires_at = end + max(max_age, _REST_FACTOR * (end - start))
+            query.expires_at, query.rests_until = end + max_age, end + _REST_FACTOR * (end - start)

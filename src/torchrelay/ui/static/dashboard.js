@@ -4,13 +4,14 @@ import { drawCharts } from "./charts.js";
 import { morph } from "./morph.js";
 
 const REFRESH_MS = 1000;
-const LOADING_MS = 150;
+const LOADING_MS = 100;
 const TIMEOUT_MS = 15000;
 const TOAST_MS = 8000;
 
 const live = document.getElementById("live");
 let timer;
 let toastTimer;
+let loadingMs = LOADING_MS;
 let latestRequest = 0;
 let shownUrl = location.href;
 
@@ -27,10 +28,11 @@ async function refresh() {
   scheduleRefresh(page ? performance.now() - start : REFRESH_MS);
 }
 
-/** A page that is slow to make is asked for less often. */
+/** A page that is still loading is asked for sooner at first, and one that is slow to make less often. */
 function scheduleRefresh(tookMs) {
   const isLoading = live.querySelector("[aria-busy=true]");
-  timer = setTimeout(refresh, Math.max(isLoading ? LOADING_MS : REFRESH_MS, tookMs));
+  timer = setTimeout(refresh, Math.max(isLoading ? loadingMs : REFRESH_MS, tookMs));
+  loadingMs = isLoading ? Math.min(1.5 * loadingMs, REFRESH_MS) : LOADING_MS;
 }
 
 /** Return the page at that URL, or null if the dashboard does not answer with one. */

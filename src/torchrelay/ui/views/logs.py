@@ -11,7 +11,7 @@ from torchrelay.client import Client, JobInfo, LogOptions
 from torchrelay.client.logs.lines import LogLine
 from torchrelay.client.logs.pod import latest_attempt
 from torchrelay.client.logs.source import records_of
-from torchrelay.explain import history_view
+from torchrelay.model.supervision import PLANNED_CAUSES
 from torchrelay.ui.dashboard import Dashboard, Page, Parameters, whole_number
 from torchrelay.ui.job_cache import CachedJob
 from torchrelay.ui.queries import FOREVER
@@ -41,7 +41,7 @@ def view(dashboard: Dashboard, parameters: Parameters) -> Page:
     info, _ = dashboard.with_pods(job)
     selection = _selection(info, parameters)
     running = sum(each.is_running for each in info.instances)
-    log = dashboard.queries.get(
+    log = (dashboard.searches if selection.search else dashboard.queries).get(
         ("logs", job.uid, selection),
         partial(_read, dashboard.client, job, selection),
         # With no pod, nothing is added, and reading the record may take a pod of its own.
@@ -49,12 +49,12 @@ def view(dashboard: Dashboard, parameters: Parameters) -> Page:
         version=(info.state, running, info.restarts),
     )
     faults = [
-        each.record
-        for each in history_view.attempts(job.history)
-        if each.record.cause and not each.is_planned and selection.attempt in (None, each.record.number)
+        each
+        for each in records_of(info)
+        if each.cause and each.cause.kind not in PLANNED_CAUSES and selection.attempt in (None, each.number)
     ]
     # With no recorded fault, `why` finds the first error in the pods' logs.
-    needs_why = not (faults or info.seems_well or selection.attempt)
+    needs_why = not (faults or info.seems_well or selection.attempt or job.deleted_as)
     values = {
         "job": job,
         "selection": selection,
