@@ -20,7 +20,8 @@ _LEAST_EXCESS = 0.05
 """Of the median rank's work."""
 _LEAST_COST = 0.02
 """Of the job's time."""
-_LEAST_SECONDS = 0.001
+_LEAST_SECONDS = 0.0025
+"""On a busy host, the kernel's scheduling alone makes ranks differ by a millisecond or two."""
 _STANDARD_ERRORS = 4
 _LOGGING_ALLOWANCE = 0.5
 """Rank 0 may spend this much of the median rank's work more between steps, where scripts log."""
