@@ -327,3 +327,8 @@ def test_a_job_keeps_its_snapshot_and_never_reads_the_state_of_an_earlier_job_of
     ended = {"metadata": {"uid": "newer"}, "status": {"conditions": [{"type": "Complete", "status": "True"}]}}
     read = outline(backing.joined(merge_patch(job, ended), state))
     assert (read.size, read.status.code_commit, read.status.state) == (0, "", "Succeeded")
+
+
+def test_a_runtime_with_an_empty_name_is_refused():
+    with pytest.raises(InvalidJob, match=r"metadata\.name: is empty; give"):
+        read_manifests(json.dumps(runtime(name="")).encode(), "job.json")

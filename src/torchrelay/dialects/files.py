@@ -75,6 +75,8 @@ def _non_job(document: Manifest, find_field: FindField | None) -> Manifest:
     manifest: Manifest = checked(document, _OBJECT, strict=False)
     if not re.fullmatch(r"([a-z0-9][-a-z0-9.]*/)?[a-z0-9]+", manifest["apiVersion"]):
         raise InvalidJob("apiVersion", f"is {manifest['apiVersion'][:60]!r}; write one like v1 or apps/v1")
+    if not manifest["metadata"]["name"]:
+        raise InvalidJob("metadata.name", "is empty; give the object a name")
     manifest.pop("status", None)
     if manifest["kind"] in trainer.RUNTIME_KINDS:
         manifest = runtimes.normalise(manifest, find_field)

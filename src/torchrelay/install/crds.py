@@ -138,8 +138,8 @@ def for_server(part: Schema, typed_templates: bool) -> Schema:
         for key in ("items", "additionalProperties")
         if key in part
     }
-    if "properties" in part:
-        part["properties"] = {
-            key: for_server(each, typed_templates) for key, each in part["properties"].items()
-        }
+    if properties := part.get("properties"):
+        part["properties"] = {key: for_server(each, typed_templates) for key, each in properties.items()}
+    else:  # The server does not store an empty one, and `doctor` compares what it stores.
+        part.pop("properties", None)
     return part

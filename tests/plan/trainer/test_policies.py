@@ -101,6 +101,22 @@ def test_kueue_admits_evicts_and_admits_again_and_the_job_is_active_until_it_has
     assert (world.conditions, world.state.attempt.number, world.state.retries_used) == ([], 2, 0)
 
 
+@pytest.mark.parametrize("is_node_lost", [False, True])
+def test_the_end_is_published_once_the_pods_have_ended_or_had_their_grace(is_node_lost):
+    world = training(manifest(annotations={"torchrelay/save-grace": "20s"}))
+    world.end_ranks(exit_code=0)
+    for pod in world.pods.values():
+        world.agent(pod)
+    world.pod(0).cut_off = is_node_lost
+    world.operate()
+    assert (world.status.state, world.conditions, world.counted("succeeded")) == ("Succeeded", [], [])
+    assert bool(world.settle(19).conditions) != is_node_lost
+    assert (world.settle(2).conditions, world.counted("succeeded")) == (
+        [("Complete", "AllJobsCompleted")],
+        ["node"],
+    )
+
+
 def test_the_sdk_sees_one_pod_of_each_index_and_none_beyond_num_nodes():
     annotations = {"torchrelay/max-nodes": "3", "torchrelay/nodes": "3"}
     world = training(manifest(annotations=annotations))

@@ -56,7 +56,8 @@ class TrainJobStorm(TrainJobWorld, Storm):
         state = {"Succeeded": ["Complete"], "Failed": ["Failed"], "Suspended": ["Suspended"]}.get(
             self.status.state, []
         )
-        assert [kind for kind, _ in self.conditions] == state
+        published = [kind for kind, _ in self.conditions]
+        assert published == state or (self.status.finished and not published)
         assert not {*self.counted("ready")} & {*self.counted("succeeded")}, "Kueue adds the two"
         assert {*self.counted("succeeded")} - {"node"} <= self.fetched
         for pod in self.pods.values() if self.is_view_fresh else ():
@@ -87,6 +88,7 @@ def test_the_guarantees_hold_and_every_job_ends_once_faults_stop(first_seed):
 def test_initializers_keep_their_order_and_the_published_status_ends_right(first_seed):
     for seed in range(first_seed, first_seed + 100):
         storm = weather(TrainJobStorm(seed))
+        storm.now += storm.job.save_grace
         storm.operate()
         assert storm.conditions[0][0] == {"Succeeded": "Complete", "Failed": "Failed"}[storm.status.state], (
             seed

@@ -12,7 +12,7 @@ from torchrelay.client.streams import interleave
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.dialects.trainer import backing
 from torchrelay.kube import Api, ApiError, Resource
-from torchrelay.kube.errors import suppress_status
+from torchrelay.kube.resources import JOBS
 from torchrelay.model.meta import Manifest
 
 WatchEvent = tuple[str, Manifest]
@@ -38,22 +38,26 @@ class JobResources:
             return self.joined(self._api.request(method, only.path(namespace, name), **options))
         errors_by_kind: dict[Resource, ApiError] = {}
         state = None
-        for kind in self._in_lookup_order(namespace, name):
+        for kind in _usable(self._in_lookup_order(namespace, name), errors_by_kind):
             try:
                 answer: Manifest = self._api.request(method, kind.path(namespace, name), **options)
             except ApiError as error:
                 errors_by_kind[kind] = _require_403_or_404(error)
                 continue
             if backing.owner_uid(answer):
-                state, errors_by_kind[kind] = answer, _not_found(kind, name)
+                state, errors_by_kind[kind] = answer, _OnlyBacking(kind, name)
             else:
                 self._last_found[namespace, name] = kind
                 return self.joined(answer, state)
         raise self._best_error(errors_by_kind)
 
     def get_optional(self, namespace: str, name: str) -> Manifest | None:
-        with suppress_status(403, 404):
+        """Return the job, or None if none can be read. Raise a 404 if only a TrainJob's state can."""
+        try:
             return self.request("GET", namespace, name)
+        except ApiError as error:
+            if isinstance(_require_403_or_404(error), _OnlyBacking):
+                raise
         return None
 
     def joined(self, manifest: Manifest, state: Manifest | None = None) -> Manifest:
@@ -72,7 +76,7 @@ class JobResources:
         params = {"labelSelector": selector} if selector else None
         found: list[Manifest] = []
         errors_by_kind: dict[Resource, ApiError] = {}
-        for kind in self._resources:
+        for kind in _usable(self._resources, errors_by_kind):
             try:
                 found += self._api.items(kind.path(namespace), params=params)
             except ApiError as error:
@@ -96,7 +100,7 @@ class JobResources:
         kinds.sort(key=lambda kind: kind == train_jobs.RESOURCE)  # After the PyTorchJobs with their status.
         with ExitStack() as cleanup:
             cleanup.callback(ended.set)
-            for kind in kinds:
+            for kind in _usable(kinds, errors_by_kind):
                 watch = self._api.watch(kind.path(namespace), params=params, timeout=timeout, until=ended)
                 try:
                     listed = list(takewhile(lambda notice: notice[0] != "SYNCED", watch))
@@ -122,8 +126,21 @@ class JobResources:
         return next((each for each in errors if each.status == 404 and "kind" in each.details), errors[0])
 
 
-def _not_found(kind: Resource, name: str) -> ApiError:
-    return ApiError(404, "NotFound", f'{kind.plural} "{name}" not found', {"kind": kind.plural, "name": name})
+class _OnlyBacking(ApiError):
+    """The PyTorchJob of that name is no job, as it only holds a TrainJob's state."""
+
+    def __init__(self, kind: Resource, name: str) -> None:
+        super().__init__(404, "NotFound", f'{kind.plural} "{name}" not found', {"kind": kind.plural})
+
+
+def _usable(kinds: Iterable[Resource], errors_by_kind: dict[Resource, ApiError]) -> Iterator[Resource]:
+    """Yield the kinds to try. TrainJobs cannot run without the PyTorchJobs' CRD, and share its error."""
+    for kind in kinds:
+        error = errors_by_kind.get(JOBS)
+        if kind == train_jobs.RESOURCE and error and error.status == 404 and "kind" not in error.details:
+            errors_by_kind[kind] = error
+        else:
+            yield kind
 
 
 def _require_403_or_404(error: ApiError) -> ApiError:

@@ -141,6 +141,8 @@ class TrainJobInformer(JobInformer):
             return
         self._notify_joined(old, new, is_own_write)
         if changed.key.api_version == kubeflow.API_VERSION and (train_job := self._train_jobs.get(*place)):
+            if not (old and new):  # Another PyTorchJob has another snapshot.
+                self._validated.pop(train_job.key, None)
             self._notify_joined(_join(train_job, old), _join(train_job, new), is_own_write)
 
 

@@ -1,7 +1,7 @@
 """Derive the TrainJob's own status, which the SDK and Kueue read, from ours and from the pods."""
 
 import math
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from torchrelay.dialects import trainer
 from torchrelay.model import status as states
@@ -40,7 +40,7 @@ def refusal(problem: str, now: datetime) -> Manifest:
 def _conditions(builder: PlanBuilder) -> list[Manifest]:
     """Return one condition at most. While the job runs it has none, or the SDK would read it as Created."""
     status, current = builder.status, builder.status.current
-    if current is None:
+    if current is None or _is_winding_down(builder):
         return []
     since = current.last_transition_time or builder.now
     if status.holds(states.SUCCEEDED):
@@ -53,6 +53,22 @@ def _conditions(builder: PlanBuilder) -> list[Manifest]:
     if status.holds(states.SUSPENDED):
         return [_condition("Suspended", "Suspended", "The job is suspended.", since)]
     return []
+
+
+def _is_winding_down(builder: PlanBuilder) -> bool:
+    """Return whether a finished job's pods are still ending, for no longer than their grace period.
+
+    Its end is not published until then, since Kueue gives the quota away as soon as it is.
+    """
+    finished_at, published = builder.status.finished_at, builder.job.published_status.get("conditions", ())
+    if finished_at is None or any(each.get("type") in ("Complete", "Failed") for each in published):
+        return False
+    deadline = finished_at + timedelta(seconds=builder.job.save_grace)
+    pods = (*builder.observed.pods, *builder.unranked_pods)
+    if builder.has_passed(deadline) or all(pod.ended or pod.is_cut_off for pod in pods):
+        return False
+    builder.requeue_at(deadline)
+    return True
 
 
 def _condition(kind: str, reason: str, message: str, since: datetime) -> Manifest:
@@ -81,7 +97,9 @@ def _job_status(builder: PlanBuilder, role: Role) -> Manifest:
     is_active = is_wanted or any(
         not (pod.ended or is_overdue(builder, pod)) for pod in auxiliary.pods_of(builder, role)
     )
-    if role.name == WORKER:
+    if role.name == WORKER and _is_winding_down(builder):
+        succeeded = failed = False
+    elif role.name == WORKER:
         is_others_fault = any(
             auxiliary.has_failed(builder, each) for each in builder.job.auxiliary_roles.values()
         )
