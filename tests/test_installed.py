@@ -89,6 +89,21 @@ def test_the_wheel_has_all_that_the_pages_need(wheel):
     assert needed <= set(zipfile.ZipFile(wheel).namelist())
 
 
+@pytest.mark.xdist_group("wheel")
+@pytest.mark.parametrize("is_editable", [False, True])
+def test_our_sdk_is_found_beside_one_that_makes_kubeflow_a_regular_package(wheel, tmp_path, is_editable):
+    with zipfile.ZipFile(wheel) as archive:
+        wanted = ["kubeflow/pytorchjob.py"] if is_editable else archive.namelist()
+        archive.extractall(tmp_path, wanted)
+    (tmp_path / "kubeflow/__init__.py").touch()
+    found = call(
+        sys.executable, "-c", "from kubeflow import pytorchjob; print(pytorchjob.__file__)", cwd=tmp_path
+    )
+    assert found.strip() == str(
+        (CHECKOUT / "src" if is_editable else tmp_path) / "kubeflow/pytorchjob/__init__.py"
+    )
+
+
 @pytest.mark.soak
 @pytest.mark.xdist_group("wheel")
 def test_from_a_wheel_beside_torch(wheel, tmp_path):

@@ -239,3 +239,13 @@ def test_a_launcher_runs_once_and_is_told_where_to_meet(pod):
     files = {"torchrun": "echo $PET_NNODES $PET_NODE_RANK $PET_NPROC_PER_NODE $PET_MASTER_PORT $PET_RDZV_ID"}
     agent = pod(["sh", "torchrun"], files, gpus=4, env={"PET_RDZV_ID": "old", "PATH": os.defpath})
     assert agent.run(lines=1, pods=3, pod_rank=2, master_port=9) == ["3 2 4 9"]
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "is_warm"),
+    [("torchrun train.py", 4, True), ("python train.py", 1, True), ("tune run recipe", 1, False)],
+)
+def test_where_ranks_need_a_launcher_only_torchrun_starts_several(line, ranks, is_warm):
+    command = parse_command(line.split(), {"PATH": "bin"}, needs_launcher=True)
+    settings = AgentSettings("uid", "host", 1, "scratch", nproc_per_node="4")
+    assert (ranks_to_start(command, settings), not command.cold_reason) == (ranks, is_warm)

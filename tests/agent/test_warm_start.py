@@ -364,3 +364,15 @@ def test_an_import_that_hangs_is_named_and_then_given_up(installed, tmp_path, mo
     assert spawner.ready
     assert "import of slow after 600 s" in spawner.cold_reason
     wait_for(lambda: not is_alive(fork_server))
+
+
+def test_the_imports_at_the_top_of_a_lone_function_are_leading(pod, installed):
+    env = installed({"early.py": MARKED, "late.py": MARKED})
+    body = [
+        "import early",
+        "early.os.getcwd()",
+        "import late",
+        *WHO.format("early, late").splitlines(),
+    ]
+    text = "def train():\n" + "".join(f"    {line}\n" for line in body) + "train()\n"
+    assert pod([PYTHON, "train.py"], {"train.py": text}, env=env).run(lines=1) == ["server rank"]

@@ -261,7 +261,6 @@ class OperatorProcess:
         self.arguments = [
             f"--advertise={GATEWAY}:{self._port.getsockname()[1]}",
             FORGET_DEVICE_FAULTS,
-            "--trainjobs",
             *arguments,
         ]
 
@@ -299,7 +298,7 @@ class SharedOperator(OperatorProcess):
             "SHARED_NAMESPACE_PREFIX": self.namespace_prefix,
         }
         command = (sys.executable, "-m", "tests.support.shared_operator")
-        super().__init__(folder / "operator.log", command=command, env=env)
+        super().__init__(folder / "operator.log", "--trainjobs", command=command, env=env)
 
     @contextmanager
     def checking_log(self):

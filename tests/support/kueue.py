@@ -63,11 +63,11 @@ def stopped(manifest, as_submitted):
 class Workload:
     """Of a job on the test cluster. It starts out pending."""
 
-    def __init__(self, cluster, name="train"):
+    def __init__(self, cluster, name="train", kind="pytorchjobs"):
         self._request = cluster.lab.request
-        self._job = f"{api_path('pytorchjobs', cluster.namespace)}/{name}"
+        self._job = f"{api_path(kind, cluster.namespace)}/{name}"
         self._submitted = self._request("GET", self._job)
-        self.name = f"pytorchjob-{name}-ceeb4"
+        self.name = f"{kind.removesuffix('s')}-{name}-ceeb4"
         workloads = f"/apis/{VERSION}/namespaces/{cluster.namespace}/workloads"
         self._path = f"{workloads}/{self.name}"
         labels = {"kueue.x-k8s.io/job-uid": self._submitted["metadata"]["uid"]}
