@@ -91,6 +91,7 @@ def measure(backend):
     job = f"jobs/{backend.namespace}"
     full_list = "#jobs tbody tr:nth-child(50)"
     views = {
+        "a page with nothing to show": (f"{job}/missing", "#message h1"),
         f"{JOBS:,} jobs": ("", full_list),
         "  searched": ("?q=sweep-12", full_list),
         "  sorted by wasted GPU hours": ("?sort=-wasted", full_list),

@@ -119,7 +119,7 @@ def test_many_jobs_many_ranks_and_odd_numbers(local, stored, dashboard):
     large = status_of(64, slow_rank=300)
     series = {
         "train/loss": "0:2 100:nan 200:1.5 300:inf",
-        "flat": "5:0",
+        "val_loss": "5:0",
         "tiny": "1:1e-45 2:1.0001e-45",
         "huge": "1:3.4e38 2:3.4e38",
         "void": "1:nan",

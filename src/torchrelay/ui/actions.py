@@ -1,6 +1,6 @@
 """Suspend, resume, scale or delete a job, once its page has asked the user."""
 
-from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.errors import JobNotFound, TorchrelayError
 from torchrelay.model.kueue import is_submitted
 from torchrelay.model.safe_text import count
 from torchrelay.ui.dashboard import Dashboard, Parameters, whole_number
@@ -21,8 +21,9 @@ def available(job: CachedJob) -> list[str]:
 
 def perform(dashboard: Dashboard, parameters: Parameters) -> str:
     """Carry out the `action` on the job of that `uid`, and return what was done."""
-    client, job = dashboard.client, dashboard.job(parameters)
-    name, namespace = job.name, job.namespace
+    client, name, namespace = dashboard.client, parameters["name"], parameters["namespace"]
+    if not dashboard.cache.find(namespace, name):
+        raise JobNotFound(namespace, name)
     if client.manifest(name, namespace=namespace)["metadata"]["uid"] != parameters.get("uid"):
         raise TorchrelayError(f"job {name} has been replaced by another of its name; look at that one first")
     match parameters["action"]:

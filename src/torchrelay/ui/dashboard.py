@@ -6,8 +6,6 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from torchrelay.client import Client, JobInfo
 from torchrelay.client.backend import ClusterAccess
 from torchrelay.client.info import describe_all
@@ -123,9 +121,7 @@ class Dashboard:
             return job.info, ""
         read = partial(self.client.backend.pods, job.namespace, job.name)
         pods = self.queries.get(("pods", job.uid), read, max_age=3, version=_version(job))
-        return replace(
-            job.info, instances=describe_all([job.manifest], pods.value or [])[0].instances
-        ), pods.error
+        return describe_all([job.manifest], pods.value or [])[0], pods.error
 
     def diagnosis(self, job: CachedJob, *, for_list: bool = False) -> Result[Diagnosis]:
         """Return `why`'s answer. In a list, a job that seems well is judged by its status alone."""

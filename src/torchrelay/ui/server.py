@@ -62,6 +62,7 @@ def serve(dashboard: Dashboard, port: int, on_ready: Callable[[str], None]) -> N
         await asyncio.Event().wait()
 
     dashboard.cache.start()
+    templating.precompile()
     asyncio.run(run())
 
 

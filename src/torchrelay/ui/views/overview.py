@@ -44,8 +44,9 @@ def view(dashboard: Dashboard, parameters: Parameters) -> Page:
 
 
 def loss_name(names: Iterable[str]) -> str | None:
-    """Return the name of the series to show first: `loss`, or else the shortest name that has the word."""
-    return min((name for name in names if "loss" in name.lower()), key=len, default=None)
+    """Return the name of the series to show first: `loss`, the training's loss, or else any other."""
+    losses = (name for name in names if "loss" in name.lower())
+    return min(losses, key=lambda name: (name != "loss", "train" not in name, len(name)), default=None)
 
 
 def _figures(job: CachedJob, progress: Progress) -> list[Headline]:
