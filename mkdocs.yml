@@ -79,6 +79,7 @@ nav:
           - guides/scheduling.md
       - Migrate:
           - guides/migrate-from-kubeflow.md
+          - guides/migrate-from-trainer.md
           - guides/migrate-from-arena.md
           - guides/migrate-from-kubedl.md
   - Reference:

@@ -16,7 +16,6 @@ from torchrelay.model.supervision import Supervision
 from torchrelay.model.units import short_duration
 
 _TRACEBACK_LINES = 12
-_TRAINER = "pytorchjob"
 
 
 def print_jobs(
@@ -31,7 +30,7 @@ def print_jobs(
         "NAMESPACE": [job.namespace for job in jobs],
         "NAME": [job.name for job in jobs],
         "STATUS": [job.status for job in jobs],
-        "TRAINER": [_TRAINER.upper() for _ in jobs],
+        "TRAINER": [job.manifest["kind"].upper() for job in jobs],
         time_title: [short_duration(job.age if time_title == "AGE" else job.duration) for job in jobs],
         "GPU(Requested)": [job.requested_gpus for job in jobs],
         "GPU(Allocated)": [NONE if job.finished else job.allocated_gpus for job in jobs],
@@ -113,7 +112,7 @@ def print_heading(job: JobInfo, why: str = "") -> None:
         "Status": job.status,
         "Namespace": job.namespace,
         "Priority": job.priority or NONE,
-        "Trainer": _TRAINER.upper(),
+        "Trainer": job.manifest["kind"].upper(),
         "Duration": short_duration(job.duration),
         "CreateTime": _local_time(job.created_at),
         "EndTime": _local_time(job.finished_at),
@@ -147,7 +146,7 @@ def job_data(job: JobInfo, form: str) -> dict[str, object]:
         "namespace": job.namespace,
         "duration": f"{int(job.duration)}s",
         "status": job.status,
-        "trainer": _TRAINER,
+        "trainer": job.manifest["kind"].lower(),
         "tensorboard": job.tensorboard,
         "chiefName": job.chief_name,
         "instances": [_instance_data(each, ranks.get(each.name, ())) for each in job.instances],
