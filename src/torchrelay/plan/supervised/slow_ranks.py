@@ -60,10 +60,9 @@ def _slow_rank(profiles: Sequence[StepProfile], known: Slowness | None) -> Slown
     work = median_low(each.work for each in profiles)
     typical = next(each for each in profiles if each.work == work)
     known_rank = known.rank if known else None
+    suspects = (each for each in profiles if each.work > work * (1 + _HYSTERESIS * _LEAST_EXCESS))
     slow = [
-        each
-        for each in profiles
-        if each.work > work and _is_slow(each, typical, _HYSTERESIS if each.rank == known_rank else 1)
+        each for each in suspects if _is_slow(each, typical, _HYSTERESIS if each.rank == known_rank else 1)
     ]
     if not slow:
         return None
