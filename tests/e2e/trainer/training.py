@@ -61,9 +61,7 @@ class SdkTraining:
             spec=options.JobSetSpecPatch([options.ReplicatedJobPatch("node", job)])
         )
         sdk.train(
-            trainer=CustomTrainer(
-                train, {"folder": folder}, num_nodes=2, resources_per_node={"cpu": "100m", "memory": "1Gi"}
-            ),
+            trainer=CustomTrainer(train, {"folder": folder}, num_nodes=2),
             options=[
                 options.Name(name),
                 options.RuntimePatch(options.TrainingRuntimeSpecPatch(jobset)),
