@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 4
-BENCHMARKS ?= cli recovery snapshots spares session resize throughput holding agents frameworks ui
+BENCHMARKS ?= cli recovery snapshots spares session resize throughput holding agents frameworks slow_ranks ui
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 TORCH := torch==2.13.0

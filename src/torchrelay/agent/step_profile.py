@@ -11,10 +11,10 @@ from torchrelay.protocol.ring_buffer import StepSplit
 
 _WARM_UP_STEPS = 2
 _FEWEST_STEPS = 20
-_WINDOWS = (40, 80, 160, 320)
+_WINDOWS = (32, 64, 128, 320)
 """Each figure comes from the shortest that is precise enough, so noise costs time and raises no alarm."""
 _SHORTEST_WINDOW_SECONDS = 1.5
-_PRECISION = 0.01
+_PRECISION = 0.015
 """The standard error to aim for, as a share of the rank's work."""
 _TRIMMED = 2
 _MAX_SECONDS = 10**6

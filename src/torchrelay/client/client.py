@@ -32,6 +32,7 @@ from torchrelay.client.kubernetes.nodes import has_node
 from torchrelay.client.kubernetes.preflight import ClusterFields
 from torchrelay.client.kubernetes.train_jobs import is_train_job
 from torchrelay.client.lookup import find_container, find_instance, parse_selector
+from torchrelay.client.progress import without_progress_updates
 from torchrelay.dialects.expansion import check_expansion
 from torchrelay.dialects.registry import (
     DIALECTS,
@@ -774,7 +775,7 @@ class Client:
 
         def watch() -> Generator[JobInfo, None, None]:
             with closing(self.watch(job.name, namespace=job.namespace)) as manifests:
-                yield from map(self._with_pods, manifests)
+                yield from map(self._with_pods, without_progress_updates(manifests))
 
         def get_job() -> JobInfo:
             return (

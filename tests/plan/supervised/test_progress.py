@@ -10,7 +10,8 @@ import pytest
 from tests.plan.supervised.world import World, supervised, training
 from torchrelay.agent.metrics import SpeedEstimator
 from torchrelay.agent.step_profile import StepHistory, summarize
-from torchrelay.client.progress import progress_of, ranks_of
+from torchrelay.client.progress import progress_of, ranks_of, without_progress_updates
+from torchrelay.dialects.registry import write_status
 from torchrelay.plan.supervised.progress import record_interval
 from torchrelay.plan.supervised.slow_ranks import judge
 from torchrelay.protocol import series
@@ -111,7 +112,7 @@ def test_noise_and_rank_0s_chores_raise_no_alarm(noise):
 
 
 @pytest.mark.parametrize("cause", ["data", "compute", "gc"])
-@pytest.mark.parametrize(("noise", "steps"), [(0.01, 40), (0.1, 320)])
+@pytest.mark.parametrize(("noise", "steps"), [(0.01, 32), (0.1, 320)])
 def test_a_slow_rank_is_named_among_them_and_noise_only_delays_that(cause, noise, steps):
     generator = random.Random(2)
     before, after = (simulated_steps(generator, 320, 8, noise, slow) for slow in (None, (5, cause)))
@@ -237,3 +238,12 @@ def test_the_figures_of_a_large_job_that_logs_all_it_can_have_a_bounded_size():
     }
     assert (len(shown), len(world.state.progress.series)) == (500, 32)
     assert (shown[7777].compute, shown[7777].pod) == (0.148, world.holder(7777).name)
+
+
+def test_a_follower_is_not_woken_by_progress_alone():
+    world, versions = report(training(), 1), []
+    for change in (lambda: None, lambda: report(world, 2), lambda: restart(world), lambda: report(world, 3)):
+        change()
+        metadata = {"resourceVersion": str(len(versions))}
+        versions.append({"metadata": metadata, "status": write_status(world.status)})
+    assert list(without_progress_updates(versions)) == [versions[0], versions[2]]
