@@ -102,7 +102,8 @@ class Agent:
                 steps_per_second=1,
                 ranks=[RankProgress(rank, self.step, self.step) for rank in ranks],
                 profiles=[
-                    StepProfile(rank, 0.00123, compute, 0.01234, 0.00012, 0.00034, 0.001) for rank in ranks
+                    StepProfile(rank, 320, 0.00123, compute, 0.01234, 0.00012, 0.00034, 0.001, 0.01233)
+                    for rank in ranks
                 ],
                 gpus=[GpuUse(rank, rank % RANKS, 71234, 81559, 97) for rank in ranks],
                 series=[] if self.rank else LOGGED,

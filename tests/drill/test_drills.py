@@ -91,7 +91,8 @@ def assert_ledger_agrees(backend, report):
 @pytest.mark.parametrize("backend", ["local", pytest.param("cluster", marks=soak)], indirect=True)
 def test_the_example_passes_and_the_ledger_agrees(backend, project, blocks, capsys):
     project(backend, "retry = 0", 'hang-after = "1s"')
-    blocks.fill({"--keep": "--keep -o json"})
+    # On a slow machine, a periodic save could be newer than the last snapshot.
+    blocks.fill({"--keep": "--keep -o json", "resumable.py": "resumable.py --save-every 1h"})
     output = blocks.run()
     report = json.loads(output[output.index("{") :])
     assert report["passed"]

@@ -63,14 +63,9 @@ def test_every_view_of_a_real_training(backend, dashboard):
 
     tab.press("Ranks")
     tab.shows("#rank-1", "slow")
-    assert page.locator("[data-phase=compute] i").evaluate_all("all => all.map(i => i.className)") == [
-        "less",
-        "",
-    ]
-    assert page.locator("[data-phase=waiting] i").evaluate_all("all => all.map(i => i.className)") == [
-        "",
-        "less",
-    ]
+    heat = "all => all.map(i => Math.sign(i.style.getPropertyValue('--heat')) * (i.className ? -1 : 1))"
+    assert page.locator("[data-phase=compute] i").evaluate_all(heat) == [0, 1]
+    assert page.locator("[data-phase=waiting] i").evaluate_all(heat) == [0, -1]
     backend.open_gate("hold")
     until(lambda: any(b"holding still" in line.text for line in backend.client.log_lines("train")))
     tab.press("Take stacks")

@@ -61,14 +61,16 @@ class SpeedEstimator:
 
     def update(self, progress: Progress) -> float | None:
         """Return None until start-up is over, and 0 once the steps have stopped."""
-        samples, is_reported = self._samples, progress.step is not None
-        step = progress.optimizer_steps if progress.step is None else progress.step
+        samples, is_reported = self._samples, bool(progress.step)
+        step = progress.step or progress.optimizer_steps
+        # While the reported step stays 0, the time of an optimizer step is not reported.
+        stepped_at = progress.elapsed if progress.step == 0 else progress.stepped_at
         if is_reported != self._counts_reported_steps or (samples and step < samples[-1][1]):
             samples.clear()
         self._counts_reported_steps = is_reported
         has_begun = progress.began_at is not None and step != progress.first_step
-        if has_begun and progress.stepped_at is not None and not (samples and step == samples[-1][1]):
-            samples.append((progress.stepped_at, step))
+        if has_begun and stepped_at is not None and not (samples and step == samples[-1][1]):
+            samples.append((stepped_at, step))
         while len(samples) > 2 and samples[-1][0] - samples[1][0] >= _RATE_SECONDS:
             samples.popleft()
         if len(samples) < 2 or (seconds := samples[-1][0] - samples[0][0]) <= 0:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from itertools import takewhile
 from typing import Callable, Iterable, NamedTuple, Sequence
 
 from torchrelay.protocol.messages import StepProfile
 from torchrelay.protocol.ring_buffer import StepSplit
 
 _WARM_UP_STEPS = 2
-_FEWEST_STEPS = 20
+_FEWEST_STEPS = 5
+_SLOWDOWN = 3
+"""After a few steps that take this many times as long, the earlier ones no longer count."""
 _WINDOWS = (32, 64, 128, 320)
 """Each figure comes from the shortest that is precise enough, so noise costs time and raises no alarm."""
 _SHORTEST_WINDOW_SECONDS = 1.5
 _PRECISION = 0.015
 """The standard error to aim for, as a share of the rank's work."""
 _TRIMMED = 2
+_BURSTS, _BURST_STEPS = 4, 24
+"""The fewest bursts, and the fewest steps that they span, to count as regular."""
 _MAX_SECONDS = 10**6
 
 
@@ -40,7 +45,14 @@ class StepHistory:
             if self._count > _WARM_UP_STEPS and all(abs(each) < _MAX_SECONDS for each in step):
                 self._steps.append(step)
         if self._count > before and self._steps:
+            self._drop_before_slowdown()
             self.profile = summarize(self._rank, list(self._steps))
+
+    def _drop_before_slowdown(self) -> None:
+        seconds = [each.data + each.compute + each.waiting + each.gc for each in self._steps][-_WINDOWS[0] :]
+        if min(seconds[-_FEWEST_STEPS:]) > (limit := _SLOWDOWN * _median(seconds)):
+            slow = sum(1 for _ in takewhile(lambda each: each > limit, reversed(seconds)))
+            self._steps = deque(list(self._steps)[-slow:], _WINDOWS[-1])
 
 
 def summarize(rank: int, steps: Sequence[StepSplit]) -> StepProfile | None:
@@ -64,13 +76,24 @@ def summarize(rank: int, steps: Sequence[StepSplit]) -> StepProfile | None:
 
     # Compute takes in whatever else a script does now and then. Data and collections come in bursts.
     compute = estimate([each.compute for each in steps], _by_median)
-    data = estimate([each.data for each in steps], _by_trimmed_mean)
-    collecting = estimate([each.gc for each in steps], _by_trimmed_mean)
-    waiting = _by_trimmed_mean([each.waiting for each in steps[-windows[0] :]])
+    data, collecting = (
+        _or_regular_bursts(values, estimate(values, _by_trimmed_mean))
+        for values in ([each.data for each in steps], [each.gc for each in steps])
+    )
+    waits = [each.waiting for each in steps]
+    waiting = _or_regular_bursts(waits, _by_trimmed_mean(waits[-windows[0] :]))
     between = estimate([each.between for each in steps], _by_median)
     error = math.sqrt(compute.error**2 + data.error**2 + collecting.error**2)
-    figures = (data.value, compute.value, waiting.value, collecting.value, between.value, error)
-    return StepProfile(rank, *(round(max(0, each), 5) for each in figures))
+    figures = (
+        data.value,
+        compute.value,
+        waiting.value,
+        collecting.value,
+        between.value,
+        error,
+        _median(waits[-windows[0] :]),
+    )
+    return StepProfile(rank, len(steps), *(round(max(0, each), 5) for each in figures))
 
 
 def _median(values: list[float]) -> float:
@@ -87,3 +110,22 @@ def _by_trimmed_mean(values: list[float]) -> _Estimate:
     kept = sorted(values)[:-_TRIMMED]
     mean, winsorized = sum(kept) / len(kept), kept + kept[-1:] * _TRIMMED
     return _Estimate(mean, math.sqrt(sum((each - mean) ** 2 for each in winsorized)) / len(kept))
+
+
+def _or_regular_bursts(values: list[float], usual: _Estimate) -> _Estimate:
+    """Return the mean over the last few bursts instead, if they come at even intervals and it shows more.
+
+    A DataLoader that falls behind stalls once in every `num_workers` steps, which is neither noise nor rare.
+    """
+    limit = 1.5 * sum(values) / len(values)
+    bursts = [index for index, each in enumerate(values) if each > limit]
+    earliest = [index for index in bursts[: 1 - _BURSTS] if index <= bursts[-1] - _BURST_STEPS][-1:]
+    bursts = [index for index in bursts if earliest and index >= earliest[0]]
+    gaps = [later - earlier for earlier, later in zip(bursts, bursts[1:])]
+    if not gaps or max(*gaps, len(values) - 1 - bursts[-1]) > min(gaps) + 1:
+        return usual
+    total, sizes = sum(values[bursts[0] + 1 : bursts[-1] + 1]), [values[index] for index in bursts[1:]]
+    if sum(sizes) < 0.8 * total or max(sizes) > 2 * min(sizes):
+        return usual
+    mean = total / sum(gaps)
+    return max(usual, _Estimate(mean, mean / 10), key=lambda each: each.value - 4 * each.error)

@@ -157,7 +157,7 @@ class JobSupervisor:
                 pod.stop(0 if stop.at_once else pod.grace_seconds)
             self._stop_tensorboard()
             if not self._has_processes:
-                self._status, self._gpus = plan.abort(job, stop.cause, now), ()
+                self._status, self._gpus = plan.abort(job, stop.cause, now, self._observe(job)), ()
             self._gpu_wait = ""
             self._record()
             return None

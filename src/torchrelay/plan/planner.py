@@ -24,6 +24,7 @@ from torchrelay.plan import (
 from torchrelay.plan.actions import Action, RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.history import accounting
+from torchrelay.plan.supervised import progress
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.supervised.orders import agent_orders
 from torchrelay.plan.supervised.pods import stop_pods
@@ -86,8 +87,19 @@ def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
     return Plan(conditions.set_condition(job.status, FAILED, problem, now, reason))
 
 
-def abort(job: Job, cause: str, now: datetime) -> JobStatus:
-    """Return the status of a local job whose processes were ended from outside."""
+def abort(job: Job, cause: str, now: datetime, observed: Observed | None = None) -> JobStatus:
+    """Return the status of a local job whose processes were ended from outside.
+
+    With `observed`, it has the agents' last reports: ranks train on and save while they are being stopped.
+    """
+    if (
+        observed
+        and (group := Group(PlanBuilder(job, observed, now, CLUSTER))).live_attempt
+        and not job.status.finished
+    ):
+        progress.record(group, final=True)
+        accounting.update(group)
+        job = replace(job, status=group.builder.status)
     dialect = DIALECTS[job.api_version]
     message = f"{dialect.KIND} {job.name} was stopped: {cause}."
     status = conditions.set_condition(job.status, FAILED, message, now, dialect.condition_reason(FAILED))

@@ -75,6 +75,8 @@ class StepProfile:
     """How a rank spends a typical recent step, in seconds."""
 
     rank: int
+    steps: int
+    """How many steps it is drawn from, at most."""
     data: float
     compute: float
     waiting: float
@@ -83,6 +85,8 @@ class StepProfile:
     """The part of `compute` that comes before the step's first batch or forward pass, as logging does."""
     error: float = 0
     """The standard error of `work`."""
+    median_waiting: float = 0
+    """Unlike `waiting`, which is a mean, it leaves out the waits for another rank's evaluations and saves."""
 
     @property
     def work(self) -> float:

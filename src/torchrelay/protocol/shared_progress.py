@@ -92,13 +92,18 @@ class SharedProgress:
             return None
 
     def set_step(self, step: int) -> None:
-        self.timer.on_step(int(step))  # It may be a tensor that changes in place.
+        step = int(step)  # It may be a tensor that changes in place.
+        self.timer.on_step(step)
         _COUNT.pack_into(self._memory, _STEP, step + 1)
 
     def current_step(self) -> int:
         """Return the reported step, or else the count of optimizer steps."""
         step = self._count(_STEP)
-        return step - 1 if step > 0 else self._count(_OPTIMIZER_STEPS)
+        return step - 1 if step > 0 else self.optimizer_steps
+
+    @property
+    def optimizer_steps(self) -> int:
+        return self._count(_OPTIMIZER_STEPS)
 
     def set_total_steps(self, total: int) -> None:
         self._set_count(_TOTAL_STEPS, total)

@@ -208,7 +208,9 @@ class Session:
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record numbers of this step, such as `loss=loss`, as `torchrelay.train.log` does."""
-        metrics.log_at(self.step + self._in_step, {**(values or {}), **named})
+        has_only_epochs = not self.step and self._totals.keys() == {"epochs"}
+        step = reporting.optimizer_steps() if has_only_epochs else self.step + self._in_step
+        metrics.log_at(step, {**(values or {}), **named})
 
     def save(self) -> None:
         """Save in the background, at the first place that a resume can return to. Every rank must call it.

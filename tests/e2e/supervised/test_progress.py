@@ -143,6 +143,8 @@ def test_run_and_wait_keep_a_live_line_on_a_terminal_and_only_there(local):
     run.expect(line)
     wait = pexpect.spawn(TORCHRELAY, ["wait", "train"], **options)
     wait.expect(line)
+    wait.setwinsize(24, 40)
+    wait.expect(r"train: step \d+ of 1000000 \(0%\)\x1b")
     assert "\x1b" not in local.cli("wait", "train", "--timeout=1s", code=124).stderr
     local.open_gate("finish")
     for command in (run, wait):
@@ -185,3 +187,30 @@ train_step = lambda: model(torch.ones(1))
     local.cli("run", "--name=train", blocks.write("train.py", before=before))
     job = local.job()
     assert (job.progress.total_steps, job.progress.values["lr"], len(job.series["loss"])) == (100, 0.25, 100)
+
+
+ONLY_EPOCHS = """
+import time, numpy, torch
+from torchrelay.train import Session
+
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with Session(model=model, optimizer=optimizer) as session:
+    for epoch in session.epochs(10**6):
+        for _ in range(7):
+            optimizer.step()
+            session.log(loss=numpy.array([2.0]))
+            time.sleep(0.05)
+        print("epoch", epoch)
+"""
+
+
+def test_a_loop_of_epochs_alone_counts_optimizer_steps_up_to_a_stop(local):
+    Path("train.py").write_text(ONLY_EPOCHS)
+    local.cli("run", "--name=train", "--detach", "train.py")
+    until(lambda: (progress := local.job().progress) and progress.steps_per_second, "its speed")
+    local.client.stop("train", "it was interrupted")
+    job = local.client.wait("train")
+    steps = 7 * len(re.findall("^epoch", local.cli("logs", "train").stdout, re.MULTILINE))
+    assert (job.progress.step, job.series["loss"][-1]) == (steps, (steps, 2))
+    assert job.supervision.saved_place

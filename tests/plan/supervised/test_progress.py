@@ -22,7 +22,7 @@ from torchrelay.protocol.ring_buffer import StepSplit
 def profiles(*changes, waiting=0.01):
     """Ranks whose steps end together. Each change is in seconds, on top of a step of 0.1 s."""
     usual = {"data": 0.002, "compute": 0.098, "gc": 0}
-    ranks = [StepProfile(rank, waiting=0, **usual) for rank in range(len(changes))]
+    ranks = [StepProfile(rank, 32, waiting=0, **usual) for rank in range(len(changes))]
     ranks = [
         dataclasses.replace(each, **{name: getattr(each, name) + value for name, value in change.items()})
         for each, change in zip(ranks, changes, strict=True)
@@ -49,6 +49,8 @@ LOGS = {"compute": 0.02, "between": 0.02}
         pytest.param(profiles({}, {"compute": 0.04}, waiting=3), None, id="it costs next to nothing"),
         pytest.param(profiles({}, {"compute": 0.004}), None, id="a twenty-fifth slower"),
         pytest.param(profiles({}, {"compute": 0.01, "error": 0.004}), None, id="within the noise"),
+        pytest.param(profiles({}, {"compute": 0.1, "steps": -20}), None, id="too few steps to tell"),
+        pytest.param(profiles({"data": 0.1, "steps": -20}), None, id="too few to blame the data"),
         pytest.param(profiles(LOGS, {}), None, id="rank 0 logs"),
         pytest.param(profiles({}, LOGS), (1, "compute", 20, 15, 0), id="another rank may not"),
         pytest.param(profiles(LOGS, {"data": 0.01}), (1, "data", 10, 8, 0), id="logging hides no slow rank"),
@@ -64,8 +66,8 @@ LOGS = {"compute": 0.02, "between": 0.02}
             profiles({"data": 0.1}, {"data": 0.1}), (None, "data", 0, 49, 0), id="all wait for data"
         ),
         pytest.param(profiles({"data": 0.1}), (None, "data", 0, 49, 0), id="the only rank does"),
-        pytest.param([StepProfile(0, 0.002, 0.001, 0, 0)], None, id="a toy's data"),
-        pytest.param([StepProfile(0, 0, 0, 0, 0), StepProfile(1, 0, 0, 0, 0)], None, id="no time at all"),
+        pytest.param([StepProfile(0, 32, 0.002, 0.001, 0, 0)], None, id="a toy's data"),
+        pytest.param([StepProfile(rank, 32, 0, 0, 0, 0) for rank in (0, 1)], None, id="no time at all"),
     ],
 )
 def test_verdicts(ranks, verdict):
@@ -82,13 +84,14 @@ def test_a_verdict_does_not_flap():
     assert judge(profiles({}, {}, {"compute": 0.002}, {}, {}), known) is None
 
 
-def simulated_steps(generator, count, ranks, noise, slow=None):
+def simulated_steps(generator, count, ranks, noise, slow=None, data_noise=0):
     """Each rank's steps. Rank 0 logs, evaluates and saves, and every rank has a long collection at times."""
     found = [[] for _ in range(ranks)]
     for step in range(count):
         own = []
         for rank in range(ranks):
             spent = {"data": 0.001, "compute": 0.05 * generator.lognormvariate(0, noise), "gc": 0}
+            spent["data"] += generator.expovariate(1) * data_noise
             spent["gc"] += 0.2 * (generator.random() < 0.01)
             evaluates, saves = (rank == 0 and step % every == 0 for every in (10, 25))
             between = 0.005 * (rank == 0) + 2 * saves
@@ -106,7 +109,7 @@ def simulated_steps(generator, count, ranks, noise, slow=None):
 
 @pytest.mark.parametrize("noise", [0.01, 0.1, 0.3])
 def test_noise_and_rank_0s_chores_raise_no_alarm(noise):
-    steps = simulated_steps(random.Random(1), 3000, 8, noise)
+    steps = simulated_steps(random.Random(1), 3000, 8, noise, data_noise=noise / 10)
     for end in range(24, 3000, 20):
         assert not judge([summarize(rank, each[max(0, end - 320) : end]) for rank, each in enumerate(steps)])
 
@@ -120,10 +123,32 @@ def test_a_slow_rank_is_named_among_them_and_noise_only_delays_that(cause, noise
     assert (found.rank, found.cause) == (5, cause)
 
 
+def histories_after(extra_of, count, healthy=100):
+    """Two ranks' profiles, once rank 1 has spent `extra_of(step)` more in that many steps."""
+    fast, slow = StepHistory(0), StepHistory(1)
+    for step in range(-healthy, count):
+        extra = {"data": 0, "compute": 0} | (extra_of(step) if step >= 0 else {})
+        fast.add([StepSplit(0.001, 0.05, 0.002 + sum(extra.values()), 0, 0, 1)])
+        slow.add([StepSplit(0.001 + extra["data"], 0.05 + extra["compute"], 0.002, 0, 0, 1)])
+    return [fast.profile, slow.profile]
+
+
+@pytest.mark.parametrize(("workers", "steps"), [(2, 32), (8, 32), (12, 40), (16, 49), (32, 97)])
+def test_a_loader_that_stalls_once_for_each_round_of_its_workers_is_named(workers, steps):
+    found = judge(histories_after(lambda step: {"data": 0.05 * workers * (step % workers == 0)}, steps))
+    assert (found.rank, found.cause, found.cost_percent) == (1, "data", pytest.approx(48, abs=8))
+
+
+@pytest.mark.parametrize("healthy", [2, 100])
+def test_a_rank_that_is_a_hundred_times_as_slow_is_named_in_five_steps(healthy):
+    found = judge(histories_after(lambda _: {"compute": 5}, 5, healthy))
+    assert (found.rank, found.cause, found.cost_percent) == (1, "compute", 99)
+
+
 def test_whatever_a_rank_writes_gives_finite_figures():
     history = StepHistory(0)
     history.add([StepSplit(math.nan, math.inf, -1e30, 0, 0, 0), StepSplit(-1, 2, 0, 0, 0, 1)] * 30)
-    assert history.profile == StepProfile(0, 0, 2, 0, 0)
+    assert history.profile == StepProfile(0, 29, 0, 2, 0, 0)
 
 
 def test_the_speed_follows_a_change_and_a_stall():
@@ -179,6 +204,12 @@ def test_a_script_that_reports_no_steps_counts_on_over_its_attempts():
     assert (progress.step, progress.throughput, progress.series) == (50, "40:4 50:5", {"loss": "40:2 50:nan"})
 
 
+def test_what_is_logged_before_the_first_step_is_kept_and_displaces_nothing():
+    world = report(training(), 5, 1, {"baseline": [(0, 9)], "loss": [(0, 3), (5, 2)]})
+    report(restart(world), 7, 5, {"baseline": [(0, 8)], "loss": [(0, 2), (7, 1)]})
+    assert world.state.progress.series == {"baseline": "0:9", "loss": "0:3 5:2 7:1"}
+
+
 def test_a_job_that_has_stopped_has_no_speed_and_no_time_left():
     world = report(training(), 30, total_steps=130, steps_per_second=4)
     shown = progress_of(world.state, world.status.state)
@@ -211,6 +242,8 @@ def test_a_slow_rank_is_stored_at_once_with_one_event_and_nothing_is_evicted():
         f"Rank 1 on {world.holder(1).node} is 20% slower than its peers, in garbage collection, "
         "which costs the job 15% of its time."
     ]
+    profile({}, {"gc": 0.1})
+    assert "costs the job 48%" in world.events[-1].message
     assert profile({}, {}) is None
     assert (set(world.pods), world.state.attempt.number) == (pods, 1)
 

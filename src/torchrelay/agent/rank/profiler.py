@@ -205,9 +205,10 @@ class StepProfiler:
         """Count the calls of a function as `activity`. `only` selects them by their first argument."""
         if (function := getattr(owner, name, None)) is None:
             return
+        is_compiling = self._torch.compiler.is_compiling
 
         def timed(first: Any, *arguments: Any, **keywords: Any) -> Any:
-            if (only and not only(first)) or not self._begin(activity):
+            if is_compiling() or (only and not only(first)) or not self._begin(activity):
                 return function(first, *arguments, **keywords)
             try:
                 return function(first, *arguments, **keywords)

@@ -39,6 +39,13 @@ class StatusLine:
         with self._lock, self.hidden(ends_line=not self._is_mid_line):
             self._text = printable(text)
 
+    def _fitted(self) -> str:
+        """Return the text, less the comma-separated parts that do not fit, so that no number is cut."""
+        text, width = self._text, os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        while text and len(text) >= width:
+            text = text.rpartition(", ")[0]
+        return text
+
     @contextmanager
     def hidden(self, *, ends_line: bool = True) -> Iterator[None]:
         """Erase it while the block prints. It stays away while a line, such as a progress bar, is open."""
@@ -51,7 +58,7 @@ class StatusLine:
             self._is_mid_line = not ends_line
             if self._is_enabled and self._text and ends_line:
                 self._is_drawn = True
-                print(f"{_NO_WRAP}{self._text}{_WRAP}", end="", file=sys.stderr, flush=True)
+                print(f"{_NO_WRAP}{self._fitted()}{_WRAP}", end="", file=sys.stderr, flush=True)
 
 
 status_line = StatusLine()

@@ -34,10 +34,13 @@ def combine(group: Group, slowness: Slowness | None) -> TrainingProgress | None:
         snapshot_step=max(each.snapshot_step or 0 for each in reports) or None,
     )
 
-    if steps := [each.step for each in reports if each.step is not None]:
+    steps = [each.step for each in reports if each.step is not None]
+    # A Session that has only a loop of epochs stays at step 0.
+    counts_optimizer_steps = not (any(steps) or group.state.step)
+    if steps and not counts_optimizer_steps:
         step, offset = max(steps), 0
         resumed_at = min([step, *(each.first_step for each in reports if each.first_step is not None)])
-    elif group.state.step is None:
+    elif counts_optimizer_steps:
         resumed_at = offset = stored.step_offset
         step = min(offset + max(each.optimizer_steps for each in reports), _MAX_STEP)
     else:
@@ -73,7 +76,9 @@ def _merged(stored: dict[str, str], reports: list[Progress], resumed_at: int, of
     for name in sorted(names):
         before = [point for point in series.parse_points(stored.get(name, "")) if point[0] <= resumed_at]
         newer = [(step + offset, value) for step, value in series.parse_points(logged.get(name, ""))]
-        if points := series.extended(before, [point for point in newer if point[0] >= resumed_at]):
+        # What is logged before the first reported step has an earlier one, and must not displace the past.
+        newer = [point for point in newer if point[0] >= resumed_at or not before]
+        if points := series.extended(before, newer):
             merged[name] = series.format_points(series.downsampled(points, len(names)))
     return merged
 

@@ -73,7 +73,7 @@ def record(group: Group, *, final: bool = False) -> None:
     group.builder.requeue_at(look_at if look_at > group.now else group.now + interval / 2)
     known = state.slowness
     slowness = slow_ranks.find(group, known) if group.is_training else None
-    is_news = (slowness and (slowness.kind, slowness.rank)) != (known and (known.kind, known.rank))
+    is_news = slow_ranks.is_news(slowness, known)
     if slowness and is_news:
         message = f"{slowness.message[0].upper()}{slowness.message[1:]}."
         group.builder.record_event(WARNING, slowness.kind, message)

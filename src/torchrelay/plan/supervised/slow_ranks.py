@@ -23,6 +23,8 @@ _LEAST_COST = 0.02
 _LEAST_SECONDS = 0.0025
 """On a busy host, the kernel's scheduling alone makes ranks differ by a millisecond or two."""
 _STANDARD_ERRORS = 4
+_ENOUGH_STEPS, _EARLY_EXCESS = 20, 2
+"""With fewer steps, only a rank whose excess is this many times the median rank's work is named."""
 _LOGGING_ALLOWANCE = 0.5
 """Rank 0 may spend this much of the median rank's work more between steps, where scripts log."""
 _DATA_SHARE, _DATA_SECONDS = 0.25, 0.005
@@ -38,6 +40,16 @@ def find(group: Group, known: Slowness | None) -> Slowness | None:
     found = judge(profiles_of(group), known)
     pod = next((each.pod for each in group.members if found and found.rank in each.ranks), None)
     return replace(found, pod=pod.name, node=pod.spec.node_name) if found and pod else found
+
+
+def is_news(found: Slowness | None, known: Slowness | None) -> bool:
+    """Return whether the verdict has changed, or its cost has grown much, as it does while a window fills."""
+    if not (found and known):
+        return found != known
+    return (found.kind, found.rank) != (
+        known.kind,
+        known.rank,
+    ) or found.cost_percent > 1.5 * known.cost_percent + 5
 
 
 def profiles_of(group: Group) -> list[StepProfile]:
@@ -92,24 +104,30 @@ def _without_logging(profiles: Sequence[StepProfile]) -> list[StepProfile]:
         return list(profiles)
     extra = min(first.between, first.compute) - median_low(each.between for each in others)
     logging = max(0, min(extra, _LOGGING_ALLOWANCE * median_low(each.work for each in others)))
-    return [
-        dataclasses.replace(first, compute=first.compute - logging, waiting=first.waiting + logging),
-        *others,
-    ]
+    excused = dataclasses.replace(
+        first,
+        compute=first.compute - logging,
+        waiting=first.waiting + logging,
+        median_waiting=first.median_waiting + logging,
+    )
+    return [excused, *others]
 
 
 def _is_slow(rank: StepProfile, typical: StepProfile, scale: float) -> bool:
     excess = rank.work - typical.work
     least = max(
         _LEAST_SECONDS,
-        _LEAST_EXCESS * typical.work,
+        (_LEAST_EXCESS if rank.steps >= _ENOUGH_STEPS else _EARLY_EXCESS) * typical.work,
         _LEAST_COST * (rank.work + rank.waiting),
         _STANDARD_ERRORS * math.hypot(rank.error, typical.error),
     )
-    return excess >= scale * least and typical.waiting - rank.waiting >= scale * excess / 2
+    waited = max(typical.waiting - rank.waiting, typical.median_waiting - rank.median_waiting)
+    return excess >= scale * least and waited >= scale * excess / 2
 
 
 def _data_bound(profiles: Sequence[StepProfile], known: Slowness | None) -> Slowness | None:
+    if min(each.steps for each in profiles) < _ENOUGH_STEPS:
+        return None
     scale = _HYSTERESIS if known and known.kind == DATA_BOUND else 1
     share = median_low(each.data / (each.work + each.waiting) for each in profiles)
     if share < scale * _DATA_SHARE or median(each.data for each in profiles) < scale * _DATA_SECONDS:

@@ -51,7 +51,7 @@ def log_numbers_among(step: int, values: Mapping[str, Any]) -> None:
 def _is_number(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not value.is_complex()
-    return isinstance(value, Real) or (getattr(value, "shape", None) == () and isinstance(value.item(), Real))
+    return isinstance(value, Real) or (getattr(value, "size", None) == 1 and isinstance(value.item(), Real))
 
 
 @lru_cache(maxsize=1)
@@ -97,7 +97,7 @@ class _ValueWriter:
 def _start_copy(value: Any) -> tuple[Any, Any]:
     """Return the value, or its copy in pinned memory and the event that says when that is complete."""
     if not isinstance(value, torch.Tensor):
-        return value, None
+        return value if isinstance(value, Real) else value.item(), None
     value = value.detach()
     if hasattr(value, "to_local"):  # A DTensor would need a collective for more than this rank's part.
         value = value.to_local()

@@ -51,6 +51,11 @@ def current_step() -> int:
     return shared.current_step() if shared else 0
 
 
+def optimizer_steps() -> int:
+    shared = _shared_progress(os.getpid())
+    return shared.optimizer_steps if shared else 0
+
+
 def own_rank() -> int:
     return int(dist.get_rank() if dist.is_initialized() else os.environ.get("RANK") or 0)
 

@@ -54,6 +54,8 @@ function show(page, url) {
   document.title = page.title;
   morph(live, page.getElementById("live"), (element) => element === pausedLog || element.matches("dialog[open]"));
   if (!focused.isConnected && focused.href) [...document.links].find((link) => link.href === focused.href)?.focus();
+  // Suspend gives way to Resume, and the other way round.
+  if (!focused.isConnected && focused.dataset.dialog) document.querySelector("[data-dialog]")?.focus();
   drawCharts();
   if (isNewView) scrollToEndOfLog();
 }

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from statistics import median
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 from torchrelay.client.logs.pod import latest_attempt
@@ -82,7 +82,10 @@ def _heat_map(ranks: Sequence[RankUsage]) -> HeatMap | None:
     """Compare each rank with the median. On an absolute scale, one that is 10% slower would not show."""
     seconds = {phase: [getattr(rank, phase) for rank in ranks] for phase in PHASES}
     known = {phase: [each for each in row if each is not None] for phase, row in seconds.items()}
-    medians = {phase: median(row) for phase, row in known.items() if row}
+    # Of two middle ranks, the median is the one that works less and so waits more, as for `why`.
+    medians = {
+        phase: (median_high if phase == "waiting" else median_low)(row) for phase, row in known.items() if row
+    }
     if not any(medians.values()):
         return None
     furthest = max(abs(each - middle) for phase, middle in medians.items() for each in known[phase])
