@@ -87,6 +87,7 @@ def test_moving_from_trainer(idle_cluster, blocks):
         cluster.kubectl("delete", "crd", CRD_NAMES[-1])
         request("PATCH", STOCK, {"spec": {"mlPolicy": {"numNodes": 7}}})
 
+        assert "Kubeflow Trainer's controller runs" in cluster.cli("doctor", "--trainjobs", code=1).stdout
         assert "Kubeflow Trainer's controller runs" in refusal(
             "install", f"--image={OPERATOR_IMAGE}", "--trainjobs"
         )

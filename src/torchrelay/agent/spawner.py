@@ -24,7 +24,7 @@ from torchrelay.agent.command.environment import (
 )
 from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import RankDirectory
-from torchrelay.protocol.launch import AgentSettings
+from torchrelay.protocol.launch import TORCHRUN_VARIABLES, AgentSettings, placeholder
 
 _FORK_SECONDS = 60
 _SLOW_IMPORT_SECONDS = 30
@@ -131,6 +131,8 @@ class RankSpawner:
     def _substitute(self, words: list[str], variables: dict[str, str]) -> list[str]:
         for name, value in variables.items() if self._settings.expands else ():
             words = [word.replace(f"$({name})", value) for word in words]
+        for name, source in TORCHRUN_VARIABLES.items():
+            words = [word.replace(placeholder(name), variables[source]) for word in words]
         return words
 
     def receive(self) -> None:

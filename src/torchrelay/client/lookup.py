@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from torchrelay.client.info import Instance, JobInfo
+from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.pod import ContainerStatus
@@ -31,12 +32,14 @@ def find_instance(job: JobInfo, instance: str | None) -> Instance:
     spellings = {name, f"{job.name}-{name}"}
     if found := next((each for each in job.instances if {each.name, each.replica} & spellings), None):
         return found
+    if not name:
+        raise NotFound(f"job {job.name} has no pods; 'why {job.name}' says why")
     if not spellings & {*job.pod_names, job.ai_master_name or None}:
         raise NotFound(f"job {job.name} has no pod {name!r}; 'get {job.name}' lists its pods")
     if job.finished:
-        raise NotFound(
-            f"job {job.name} has finished and its pod {name} is gone; cleanPodPolicy None keeps pods"
-        )
+        has_policy = job.manifest["kind"] == KUBEFLOW.KIND
+        advice = "cleanPodPolicy None keeps pods" if has_policy else f"see 'why {job.name}'"
+        raise NotFound(f"job {job.name} has finished and its pod {name} is gone; {advice}")
     raise NotStarted(f"pod {name} does not exist yet (the job is {job.state}); try again, or use 'logs -f'")
 
 

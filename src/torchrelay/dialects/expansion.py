@@ -23,6 +23,11 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
     return re.sub(_SPECIAL, lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
 
 
+def expand_only(text: str, variables: Mapping[str, str]) -> str:
+    """Expand these variables, and leave all else for the kubelet."""
+    return re.sub(_SPECIAL, lambda m: variables.get(m[1], m[0]), text)
+
+
 def references(text: str) -> set[str]:
     """Return the names that `expand` looks up."""
     return {found[1] for found in re.finditer(_SPECIAL, text) if found[1] is not None}

@@ -6,6 +6,7 @@ from torchrelay.dialects.base import write_status as write_status
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
 from torchrelay.dialects.trainer.dialect import TRAINER
+from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
 from torchrelay.model.patch import replacing_patch
@@ -35,6 +36,22 @@ def to_job(manifest: Manifest) -> Job:
     """Return the job for a stored manifest, or raise InvalidJob. Unknown fields pass through to its pods."""
     dialect = dialect_of(manifest)
     return dialect.build(checked(manifest, dialect.SCHEMA, strict=False), read_status(manifest))
+
+
+def to_suspended_job(manifest: Manifest) -> Job | None:
+    """Return a job that is to be suspended, less any annotations that make it invalid, or else None.
+
+    A queue that evicts a job must get its pods back, whatever a bad edit has done to it.
+    """
+    annotations = dict(manifest["metadata"].get("annotations", {}))
+    while True:
+        try:
+            job = to_job(manifest | {"metadata": manifest["metadata"] | {"annotations": annotations}})
+        except InvalidJob as error:
+            if annotations.pop(error.field.removeprefix("metadata.annotations."), None) is None:
+                return None
+        else:
+            return job if job.suspended else None
 
 
 def outline(manifest: Manifest, *, for_listing: bool = False) -> Job:

@@ -57,11 +57,12 @@ class CheckResult(NamedTuple):
 
 
 def run_checks(
-    api: Api, namespace: str | None, default: str, seconds: float
+    api: Api, namespace: str | None, default: str, seconds: float, *, trainjobs: bool = False
 ) -> Iterator[tuple[str, CheckResult]]:
     """Yield each check's name and result, for the operator that is in `namespace` or runs its jobs.
 
-    `default` is the caller's own namespace, and `seconds` limits each wait.
+    `default` is the caller's own namespace, and `seconds` limits each wait. With `trainjobs`, it looks for
+    Kubeflow Trainer's controller even if the operator does not run TrainJobs yet.
     """
     yield "crds", _run_check(partial(_check_crds, api))
     try:
@@ -73,14 +74,14 @@ def run_checks(
     if found is None:
         missing = f"none is installed for {namespace}" if namespace else "none is installed"
         yield "operator", CheckResult(FAIL, f"{missing}; run 'torchrelay install --image IMAGE'")
-        yield "rivals", _check_conflicts(api, home, watched, trainjobs=False)
+        yield "rivals", _check_conflicts(api, home, watched, trainjobs=trainjobs)
         return
     if found.settings.trainjobs:
         yield "trainjobs", _run_check(partial(_check_train_jobs, api))
     yield "rights", _run_check(partial(_check_rbac, api, found))
     operator = _run_check(partial(_check_operator, api, found, seconds))
     yield "operator", operator
-    yield "rivals", _check_conflicts(api, home, watched, trainjobs=found.settings.trainjobs)
+    yield "rivals", _check_conflicts(api, home, watched, trainjobs=trainjobs or found.settings.trainjobs)
     if operator.status == FAIL:
         yield "coordinator", CheckResult(SKIPPED, "fix the operator first")
     else:

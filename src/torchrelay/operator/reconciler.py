@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator
+from torchrelay.dialects import registry
 from torchrelay.kube import ApiError, KubeError, Unreachable
 from torchrelay.kube.async_client import AsyncApi, wait_until
 from torchrelay.kube.request import retry_after_of
@@ -214,7 +215,12 @@ class Reconciler:
             job = self._jobs.job(stored)
         except InvalidJob as error:
             job = self._jobs.outline(stored)
-            return job, plan.plan_invalid(job, str(error), now, self._observe(job))
+            suspended = registry.to_suspended_job(stored.manifest()) if job.status.start_time else None
+            if suspended is None:
+                return job, plan.plan_invalid(job, str(error), now, self._observe(job))
+            job = replace(
+                suspended, metadata=job.metadata, status=job.status, published_status=job.published_status
+            )
         if refusal := self._scheduler.take_rejection(stored.key, job.metadata.generation):
             decided = plan.plan_refused(job, refusal, now)
             if decided.status != job.status:

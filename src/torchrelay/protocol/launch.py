@@ -39,6 +39,20 @@ PER_DEVICE = ("", "auto", "gpu")
 """The values of `nprocPerNode` that ask for one rank for each device."""
 
 
+TORCHRUN_VARIABLES = {
+    "PET_NNODES": "GROUP_WORLD_SIZE",
+    "PET_NODE_RANK": "GROUP_RANK",
+    "PET_MASTER_ADDR": "MASTER_ADDR",
+    "PET_MASTER_PORT": "MASTER_PORT",
+}
+"""torchrun's settings that change between attempts, each with the rank's variable of the same value."""
+
+
+def placeholder(name: str) -> str:
+    """Return what stands in a command for one of TORCHRUN_VARIABLES. A shell takes it for a plain word."""
+    return f"@torchrelay.{name}@"
+
+
 @dataclass(frozen=True)
 class AgentSettings:
     """The SETTINGS argument of `supervise`, as JSON."""

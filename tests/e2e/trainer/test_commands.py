@@ -7,6 +7,7 @@ import pytest
 from kubeflow.trainer.backends.kubernetes import utils
 from kubeflow.trainer.constants.constants import TORCH_COMMAND
 
+from tests.lab.processes import LabError
 from tests.support import kueue, train_jobs, until
 from tests.support.backends import api_path, refusal
 from tests.support.manifests import job, role
@@ -94,6 +95,38 @@ def test_a_command_that_is_no_launcher_runs_once_in_its_pod(local):
     local.apply(as_list(runtime(), train_job(trainer=trainer)))
     local.cli("wait", "train")
     assert local.cli("logs", "train").stdout == "3\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "cold_reason"),
+    [
+        ("torchrun --nnodes=$(PET_NNODES) --node_rank=$(PET_NODE_RANK) show.py $(PET_NNODES)", ""),
+        ("python show.py $(PET_NNODES) | cat", "the command needs a shell"),
+    ],
+)
+def test_a_command_gets_the_size_of_each_attempt(local, command, cold_reason):
+    source = "import os, sys, time; print('size', sys.argv[1], os.environ['PET_NNODES']); time.sleep(600)"
+    (local.folder / "show.py").write_text(source)
+    trainer = {"command": ["bash", "-c", command], "numNodes": 2}
+    local.apply(as_list(runtime(), train_job(trainer=trainer, annotations={"torchrelay/min-nodes": "1"})))
+    until(lambda: "size 2 2" in local.cli("logs", "train", code=None).stdout, "the first size")
+    local.cli("scale", "train", "--workers=1")
+    until(lambda: "size 1 1" in local.cli("logs", "train").stdout, "the second size")
+    assert local.job().supervision.attempt.cold_reason == cold_reason
+    assert local.cli("delete", "train").stdout == "trainjob.trainer.kubeflow.org/train deleted\n"
+
+
+def test_no_edit_lets_a_job_outgrow_its_quota_or_keep_it(cluster):
+    cluster.apply(as_list(runtime(), train_job(trainer={"command": ["sleep", "600"]})))
+    cluster.until_state("Running")
+    path = f"{api_path('trainjobs', cluster.namespace)}/train"
+    grown = {"spec": {"trainer": {"numNodes": 2}}}
+    with pytest.raises(LabError, match="numNodes cannot be changed"):
+        cluster.kubectl("patch", "trainjob", "train", "--type=merge", "-p", json.dumps(grown))
+    cluster.kubectl("annotate", "trainjob", "train", "torchrelay/min-nodes=x", "torchrelay/hang-after=y")
+    cluster.kubectl("patch", "trainjob", "train", "--type=merge", "-p", '{"spec": {"suspend": true}}')
+    until(lambda: not cluster.lab.request("GET", path)["status"]["jobsStatus"][0]["active"], "its quota")
+    until(lambda: not cluster.objects("pods"), "its pod to go")
 
 
 def test_a_wrong_job_says_so_in_its_status_and_harms_no_other(cluster):

@@ -11,7 +11,7 @@ from torchrelay.agent import processes
 from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
 from torchrelay.protocol import resources
-from torchrelay.protocol.launch import PER_DEVICE, AgentSettings, ranks_per_pod
+from torchrelay.protocol.launch import PER_DEVICE, TORCHRUN_VARIABLES, AgentSettings, ranks_per_pod
 from torchrelay.protocol.variables import ATTEMPT_VARIABLE, NODE_VARIABLE, STOP_VARIABLE, UNSAVED_VARIABLE
 
 if TYPE_CHECKING:
@@ -92,16 +92,12 @@ def attempt_environment(
     if assignment.stops_at_once:
         variables[STOP_VARIABLE] = 1
     if command.runs_launcher:
-        variables.update(
-            NNODES=assignment.pods,
-            NODE_RANK=assignment.pod_rank,
-            PET_NNODES=assignment.pods,
-            PET_NODE_RANK=assignment.pod_rank,
-            PET_MASTER_ADDR=assignment.master_host,
-            PET_MASTER_PORT=assignment.master_port,
-        )
+        variables.update(NNODES=assignment.pods, NODE_RANK=assignment.pod_rank)
     else:
         variables.update(LOCAL_RANK=local_rank, ROLE_RANK=rank, ROLE_WORLD_SIZE=assignment.world_size)
+    for name, source in TORCHRUN_VARIABLES.items():
+        if command.runs_launcher or name in os.environ:
+            variables[name] = variables[source]
     return {name: str(value) for name, value in variables.items()}
 
 

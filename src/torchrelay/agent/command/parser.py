@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torchrelay.agent.command import launchers, shell
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program
+from torchrelay.protocol.launch import TORCHRUN_VARIABLES, placeholder
 
 _PYTHON_OPTION = re.compile(r"-[uBOsqbP]+|-[WX].+")
 _NOT_PYTHON = "the command is not a plain `python SCRIPT`, `python -m MODULE` or `torchrun`"
@@ -82,8 +83,13 @@ def _unwrap(words: list[str], environment: dict[str, str]) -> shell.SimpleComman
     if is_shell and len(words) > 2 and re.fullmatch(r"-[eu]*c[eu]*", words[1]):
         if "BASH_ENV" in environment and Path(words[0]).name == "bash":
             raise shell.NeedsShell
-        known = {name: value for name, value in environment.items() if name not in ATTEMPT_VARIABLES}
+        changing = {*ATTEMPT_VARIABLES, *TORCHRUN_VARIABLES}
+        known = {name: value for name, value in environment.items() if name not in changing}
         simple = shell.simplify(words[2], {**known, "PWD": str(Path.cwd())}, words[4:])
+        if any(
+            placeholder(name) in value for name in TORCHRUN_VARIABLES for value in simple.assigned.values()
+        ):
+            raise shell.NeedsShell
     return simple
 
 

@@ -208,13 +208,20 @@ def add_doctor_flags(parser: ArgumentParser) -> None:
         default=120,
         help="how long to wait for a leader and for the test pod (default: 2m)",
     )
+    parser.add_argument(
+        "--trainjobs", action="store_true", help="look for Kubeflow Trainer's controller before you install"
+    )
 
 
 def execute_doctor(arguments: Namespace) -> int:
     cluster, failed = connect_to_cluster(arguments), False
     with translated_errors():
         results = run_checks(
-            cluster.api, arguments.namespace or None, cluster.default_namespace, arguments.timeout
+            cluster.api,
+            arguments.namespace or None,
+            cluster.default_namespace,
+            arguments.timeout,
+            trainjobs=arguments.trainjobs,
         )
         for name, result in results:
             print(f"{result.status:<8}{name:<12} {printable(result.text)}", flush=True)

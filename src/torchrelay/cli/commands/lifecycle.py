@@ -12,6 +12,7 @@ from torchrelay.cli.arguments import (
     positive_number,
 )
 from torchrelay.cli.render.output import print_documents, print_error, print_outcome
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.errors import JobNotFound, NotFound
 from torchrelay.model.safe_text import printable
 from torchrelay.model.units import short_duration
@@ -85,7 +86,8 @@ def execute_delete(arguments: Namespace) -> int:
         else:
             # A job that a finalizer holds comes back whole, in place of a Status.
             group = gone["details"]["group"] if "details" in gone else gone["apiVersion"].partition("/")[0]
-            print(f"pytorchjob.{group}/{name} deleted")
+            kind = next(each.KIND for each in DIALECTS.values() if group == each.GROUP)
+            print(f"{kind.lower()}.{group}/{name} deleted")
     return code
 
 
@@ -107,7 +109,9 @@ def add_prune_flags(parser: ArgumentParser) -> None:
 def execute_prune(arguments: Namespace) -> None:
     client, everywhere = connect(arguments), arguments.all_namespaces
     for job in client.prune(arguments.since, all_namespaces=everywhere):
-        print(f"Delete pytorchjob {job.name} with Age {short_duration(job.age)}", flush=True)
+        print(
+            f"Delete {job.manifest['kind'].lower()} {job.name} with Age {short_duration(job.age)}", flush=True
+        )
     for job in client.prune_records(arguments.since, all_namespaces=everywhere) if arguments.records else ():
         stays = f"checkpoints and results in {printable(job.output)} are not touched"
         print(

@@ -70,7 +70,7 @@ class Trainer(Kubeflow):
             runtimes.check(runtime)
         template = merged_template(runtime, spec)
         features = _features(job, spec, runtime, template["spec"])
-        with _errors_in(reference):
+        with _errors_in(f"{reference} with spec.runtimePatches" if spec.get("runtimePatches") else reference):
             roles = _roles(job, template["spec"], features)
         size, elastic = _read_size(job, features.num_nodes)
         worker = replace(roles.pop(WORKER), replicas=size)
@@ -178,7 +178,7 @@ TRAINER = Trainer()
 
 
 @contextmanager
-def _errors_in(runtime: runtimes.RuntimeRef) -> Iterator[None]:
+def _errors_in(runtime: runtimes.RuntimeRef | str) -> Iterator[None]:
     try:
         yield
     except InvalidJob as error:

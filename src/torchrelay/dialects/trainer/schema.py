@@ -14,6 +14,20 @@ _IMMUTABLE = {"x-kubernetes-validations": [{"rule": "self == oldSelf", "message"
 _IGNORED = "It has no effect."
 
 
+def _fixed_presence(*paths: str) -> Schema:
+    """Return rules against adding or removing these fields, as a field's own rule sees only its value."""
+
+    def has(root: str, path: str) -> str:
+        parts = path.split(".")
+        return " && ".join(f"has({root}.{'.'.join(parts[: end + 1])})" for end in range(len(parts)))
+
+    rules = [
+        {"rule": f"({has('self', path)}) == ({has('oldSelf', path)})", "message": f"{path} cannot be changed"}
+        for path in paths
+    ]
+    return {"x-kubernetes-validations": rules}
+
+
 def _many(description: str, kubernetes_type: str) -> Schema:
     return list_of(description, {"$ref": kubernetes_type})
 
@@ -140,6 +154,9 @@ JOB_SPEC = fields(
         ),
     },
     required=["runtimeRef"],
+    **_fixed_presence(
+        "activeDeadlineSeconds", "trainer.numNodes", "trainer.numProcPerNode", "trainer.resourcesPerNode"
+    ),
 )
 
 _POD_FAILURE_RULE = fields(

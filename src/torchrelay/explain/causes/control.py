@@ -4,6 +4,7 @@ from datetime import datetime
 
 import msgspec
 
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
@@ -74,7 +75,10 @@ def never_reconciled(facts: Facts) -> Finding | None:
         )
     if facts.manager:
         cause = f"it is left to {facts.manager}, which has not taken it up"
-        advice = "check that controller, or create the job without runPolicy.managedBy"
+        field = ".".join(
+            (*DIALECTS[job.api_version].SUSPEND_PATH[:-1], "managedBy")
+        )  # They lie side by side.
+        advice = f"check that controller, or create the job without {field}"
         return Finding(kinds.NO_OPERATOR, cause, evidence, advice, subject=facts.manager)
     return _no_operator(facts, f"no operator has taken it up in namespace {job.namespace}", *evidence)
 

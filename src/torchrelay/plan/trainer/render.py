@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from torchrelay.dialects import trainer
+from torchrelay.dialects.expansion import expand_only
 from torchrelay.dialects.kubeflow import PORT_NAME
 from torchrelay.dialects.trainer.dialect import TRAINER
 from torchrelay.dialects.trainer.merging import strategic_merge
@@ -12,7 +13,7 @@ from torchrelay.model.trainer import TrainerFeatures
 from torchrelay.plan.kubeflow import KubeflowRenderer
 from torchrelay.plan.render.common import LOOPBACK, owned_object
 from torchrelay.plan.types import PlannerConfig
-from torchrelay.protocol.launch import AgentSettings
+from torchrelay.protocol.launch import TORCHRUN_VARIABLES, AgentSettings, placeholder
 
 
 def features_of(job: Job) -> TrainerFeatures:
@@ -38,6 +39,8 @@ class TrainerRenderer(KubeflowRenderer):
             added = [{"name": name, "value": value} for name, value in variables.items()]
             container = container | {"env": strategic_merge(container.get("env"), added, "env")}
             is_trainer = replica.role.name == WORKER and container["name"] == trainer.NODE
+            if is_trainer and job.supervised:
+                container = _with_placeholders(container)
             return _with_port(container) if is_trainer else container
 
         for kind in spec.keys() & {"containers", "initContainers"}:
@@ -53,6 +56,15 @@ def _rank_variables(job: Job, replica: Replica, config: PlannerConfig) -> dict[s
     host, port = (LOOPBACK, config.loopback_ports[0]) if config.loopback_ports else (host, trainer.PORT)
     values = (job.training_size, job.nproc_per_node, replica.number, host, port)
     return dict(zip(trainer.RANK_VARIABLES, map(str, values), strict=True))
+
+
+def _with_placeholders(container: Manifest) -> Manifest:
+    """Leave `$(PET_NNODES)` and its like for the agent to fill in at each attempt. A kubelet does it once."""
+    placeholders = {name: placeholder(name) for name in TORCHRUN_VARIABLES}
+    return container | {
+        key: [expand_only(word, placeholders) for word in container[key]]
+        for key in container.keys() & {"command", "args"}
+    }
 
 
 def _with_port(container: Manifest) -> Manifest:
