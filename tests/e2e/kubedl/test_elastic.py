@@ -109,7 +109,7 @@ def test_with_no_ai_master_a_session_goes_through_the_same_and_loses_no_step(clu
 
 @pytest.mark.own_operator
 def test_no_pod_stays_terminating_whatever_goes_wrong(cluster, watched):
-    trainer = cluster.role('echo "$RANK" >>starts; gate finish')
+    trainer = cluster.role('echo "$RANK" >>starts; while echo working; do sleep 0.2; done')
     annotations = ELASTIC | READY | {"torchrelay/save-grace": "4s", "torchrelay/no-warm-start": "true"}
     cluster.apply(
         kubedl_job(
@@ -120,6 +120,8 @@ def test_no_pod_stays_terminating_whatever_goes_wrong(cluster, watched):
     def evict(attempt):
         until(lambda: len(cluster.lines("starts")) == 2 * attempt, f"attempt {attempt}")
         until(lambda: cluster.pods() == dict.fromkeys(("aimaster-0", "master-0", "worker-0"), "Running"))
+        # Until the operator has heard that all ranks run, it sees nothing to save.
+        until(lambda: cluster.job().supervision.history.activity == "training", "the agents' reports")
         cluster.evict("train-worker-0")
 
     watched.annotate({COMPLETED: "{not JSON"})
