@@ -26,9 +26,11 @@ STEP_SECONDS, SLOWER, DEADLINE_STEPS = 0.05, 0.1, 50
 HEALTHY_JOBS, HEALTHY_STEP_SECONDS = 4, 0.02
 
 EMPTY_STEPS = """
-import sys, time, torch, torch.distributed as dist
+import ctypes, gc, inspect, statistics, sys, time, torch, torch.distributed as dist
+from torch.utils.data import dataloader
 from torchrelay import train
 
+as_method = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyInstanceMethod_New", ctypes.pythonapi))
 dist.init_process_group("gloo")
 model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(12)))
 if sys.argv[1] == "FSDP2":
@@ -37,16 +39,37 @@ if sys.argv[1] == "FSDP2":
         fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
 else:
     model = torch.nn.parallel.DistributedDataParallel(model)
-optimizer, times = torch.optim.SGD(model.parameters(), lr=0.01), [time.thread_time()]
-for batch in torch.utils.data.DataLoader(torch.zeros(600, 4)):
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+optimizer.step()
+
+# Two processes differ by more than measuring costs, so one process turns it on and off in turn.
+[profiler] = (each.__self__ for each in gc.callbacks if "StepProfiler" in repr(each))
+owners = (torch.autograd, dist, dist.ProcessGroup, dist.Reducer, dist.Work, dataloader._BaseDataLoaderIter)
+wrappers = [
+    (owner, name, each)
+    for owner in owners
+    for name, each in vars(owner).items()
+    if inspect.isfunction(each) and each.__code__.co_filename.endswith("rank/profiler.py")
+]
+methods = [(owner, name, each.__wrapped__) for owner, name, each in wrappers]
+originals = [(owner, name, as_method(f) if inspect.isclass(owner) else f) for owner, name, f in methods]
+times, began = {True: [], False: []}, time.thread_time()
+for step, batch in enumerate(dataloader.DataLoader(torch.zeros(1200, 4))):
+    is_on = step // 6 % 2 == 0
     loss = model(batch).sum()
     loss.backward()
     optimizer.step()
-    if sys.argv[2] == "on":
+    if is_on:
         train.log(loss=loss)
-    times.append(time.thread_time())
+    if step % 6 > 1:
+        times[is_on].append(time.thread_time() - began)
+    if step % 6 == 5:
+        profiler._is_on, profiler._is_measuring = not is_on, False
+        for owner, name, function in originals if is_on else wrappers:
+            setattr(owner, name, function)
+    began = time.thread_time()
 if dist.get_rank() == 0:
-    print(sorted(later - earlier for earlier, later in zip(times, times[1:]))[150])
+    print(statistics.mean(times[True]), statistics.mean(times[False]))
 """
 
 
@@ -150,12 +173,8 @@ def cost(backend):
     script = Path(backend.folder, "empty_steps.py")
     script.write_text(EMPTY_STEPS)
     for name in SCRIPTS:
-        seconds = {"on": [], "off": []}
-        for switch in list(seconds) * 5:
-            off = ["--env=TORCHRELAY_NO_PROFILER=1"] * (switch == "off")
-            output = backend.cli("run", "--workers=2", *off, script, name, switch).stdout
-            seconds[switch].append(float(output.split()[-1]))
-        on, off = (min(each) for each in seconds.values())
+        output = backend.cli("run", "--workers=2", "--retry=0", script, name).stdout
+        on, off = map(float, output.split()[-2:])
         print(
             f"  {name:<6} {off * 1e6:.0f} us without, {on * 1e6:.0f} us with: {(on - off) / STEP_SECONDS:.2%}"
         )
