@@ -177,9 +177,6 @@ class ClusterAccess(Protocol):
 
     api: Api
 
-    def visible(self, manifests: list[Manifest]) -> list[Manifest]:
-        """Return the jobs that are not hidden from this user. Only `watch` yields the hidden ones."""
-
     def dry_run_create(self, manifest: Manifest, files: Files) -> None:
         """Raise what `create` would if the job's name were free, and create nothing."""
 

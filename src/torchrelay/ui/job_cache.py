@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from torchrelay.client.backend import Backend, ClusterAccess, identity
+from torchrelay.client.backend import Backend, identity
 from torchrelay.client.info import JobInfo, describe_all
 from torchrelay.dialects.registry import outline, read_status, to_job
 from torchrelay.explain.history_view import JobHistory, history_of
@@ -99,22 +99,15 @@ class JobCache:
 
     def _watch(self) -> None:
         changes = self._backend.watch(self._namespace, None, None)
-        listed = [manifest for _, manifest in takewhile(lambda change: change[0] != "SYNCED", changes)]
-        self._jobs = self._visible(listed)
+        listed = (CachedJob(each) for _, each in takewhile(lambda change: change[0] != "SYNCED", changes))
+        self._jobs = {job.uid: job for job in listed}
         self.error, self.has_synced = "", True
         self.generation += 1
         self.answered.set()
         for change, manifest in changes:
             job = CachedJob(manifest)
-            if change == "ADDED":
-                self._jobs.update(self._visible([manifest]))
-            elif change == "DELETED":
+            if change == "DELETED":
                 self._jobs.pop(job.uid, None)
-            elif job.uid in self._jobs:
+            else:
                 self._jobs[job.uid] = job
             self.generation += change != "MODIFIED"
-
-    def _visible(self, manifests: list[Manifest]) -> dict[str, CachedJob]:
-        if isinstance(self._backend, ClusterAccess):
-            manifests = self._backend.visible(manifests)
-        return {job.uid: job for job in map(CachedJob, manifests)}

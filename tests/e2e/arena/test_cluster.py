@@ -2,6 +2,8 @@
 
 import json
 import re
+from contextlib import closing
+from itertools import takewhile
 
 import pytest
 
@@ -201,6 +203,15 @@ def test_an_isolating_namespace_hides_other_users_jobs(idle_cluster):
     cluster.lab.kubectl("label", "namespace", cluster.namespace, "arena.kubeflow.org/isolate-user=true")
     assert (seen(), seen(*ada)) == ({"mine", "unmarked"}, {"hers", "unmarked"})
     assert "Not found" in cluster.arena("delete", "hers", code=1).stderr
+    assert "not found" in cluster.cli("wait", "hers", code=None).stderr.lower()
+    with closing(cluster.client.watch()) as versions:
+        watched = [next(versions)]
+        cluster.submit(*ada, "true", name="later")
+        cluster.arena("delete", "later", *ada)
+        cluster.submit("true", name="last")
+        watched += takewhile(lambda each: each["metadata"]["name"] != "last", versions)
+    assert {each["metadata"]["name"] for each in watched} == {"mine", "unmarked"}
+    cluster.arena("delete", "last")
     cluster.kubectl("create", "configmap", "arena-config", "--from-literal=adminUsers=bob, admin")
     assert seen("--arena-namespace", cluster.namespace) == {"hers", "mine", "unmarked"}
 

@@ -4,8 +4,10 @@ The record is a ConfigMap that lists a job's objects, and Arena's own `delete` f
 other users' jobs is a convenience, not access control.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 
 from torchrelay.client.backend import identity
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional
@@ -109,6 +111,23 @@ class UserIsolation:
         return [
             job for job in jobs if job["metadata"]["namespace"] not in isolating or _submitter(job) in mine
         ]
+
+    def visible_changes(self, changes: Iterator[tuple[str, Manifest]]) -> Iterator[tuple[str, Manifest]]:
+        """Yield a watch's changes to the visible jobs. Each is judged once, and the first list together."""
+        listed = {
+            job["metadata"]["uid"]: job for _, job in takewhile(lambda change: change[0] != "SYNCED", changes)
+        }
+        is_visible = dict.fromkeys(listed, False)
+        for job in self.visible([*listed.values()]):
+            is_visible[job["metadata"]["uid"]] = True
+            yield "ADDED", job
+        listed.clear()
+        yield "SYNCED", {}
+        for change, job in changes:
+            if (uid := job["metadata"]["uid"]) not in is_visible:
+                is_visible[uid] = bool(self.visible([job]))
+            if is_visible.pop(uid) if change == "DELETED" else is_visible[uid]:
+                yield change, job
 
     def _isolating(self, namespaces: set[str]) -> set[str]:
         """Return the namespaces that isolate users, in at most one request.

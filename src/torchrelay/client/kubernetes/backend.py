@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime, timezone
 
 import msgspec
@@ -120,7 +120,7 @@ class KubernetesBackend:
     def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         with translated_errors(namespace, name):
             if job := self._resources.get_optional(namespace, name):
-                if not self.visible([job]) or uid not in (None, job["metadata"]["uid"]):
+                if not self._visible([job]) or uid not in (None, job["metadata"]["uid"]):
                     raise JobNotFound(namespace, name)
                 uid = job["metadata"]["uid"]
             # Also when the job is gone: Arena refuses its name for as long as its record is there.
@@ -134,20 +134,20 @@ class KubernetesBackend:
 
     def get(self, namespace: str, name: str) -> Manifest:
         with translated_errors(namespace, name):
-            visible = self.visible([self._resources.request("GET", namespace, name)])
+            visible = self._visible([self._resources.request("GET", namespace, name)])
         if not visible:
             raise JobNotFound(namespace, name)
         return visible[0]
 
     def jobs(self, namespace: str | None, selector: str = "") -> list[Manifest]:
         with translated_errors():
-            return self.visible(self._resources.items(namespace, selector))
+            return self._visible(self._resources.items(namespace, selector))
 
     def watch(
         self, namespace: str | None, name: str | None, timeout: float | None
     ) -> Generator[tuple[str, Manifest], None, None]:
-        with translated_errors():
-            yield from self._resources.watch(namespace, name, timeout)
+        with translated_errors(), closing(self._resources.watch(namespace, name, timeout)) as changes:
+            yield from self._users.visible_changes(changes) if self._isolate_users else changes
 
     def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
         # KubeDL labels its pods as the older Kubeflow operator did.
@@ -198,7 +198,7 @@ class KubernetesBackend:
     def past_jobs(self, namespace: str | None, name: str | None) -> list[Manifest]:
         with translated_errors():
             found = job_index.read(self.api, namespace, name)
-            return self.visible([each for each in found if each.get("apiVersion") in self._api_versions])
+            return self._visible([each for each in found if each.get("apiVersion") in self._api_versions])
 
     def forget(self, manifest: Manifest) -> None:
         with translated_errors():
@@ -266,12 +266,12 @@ class KubernetesBackend:
         with translated_errors():
             return self._users.me
 
-    def visible(self, manifests: list[Manifest]) -> list[Manifest]:
-        with translated_errors():
-            return self._users.visible(manifests) if self._isolate_users else manifests
-
     def close(self) -> None:
         self.api.close()
+
+    def _visible(self, manifests: list[Manifest]) -> list[Manifest]:
+        with translated_errors():
+            return self._users.visible(manifests) if self._isolate_users else manifests
 
     def _index(self, created: Manifest) -> None:
         try:
