@@ -63,8 +63,9 @@ def _job_data(job: JobInfo, form: str) -> dict[str, object]:
 
 
 def _usage_columns(rows: Sequence[Sequence[RankUsage]]) -> dict[str, list[object]]:
-    has_readings = any(map(figures.gpus_among, rows))
-    return figures.gpu_columns(rows, "", "GPU(Use)", "GPU(Memory)") if has_readings else {}
+    if not any(gpus := [figures.gpus_among(row) for row in rows]):
+        return {}
+    return {"GPU(Use)": [*map(figures.gpu_use, gpus)], "GPU(Memory)": [*map(figures.gpu_memory, gpus)]}
 
 
 def _print_one(job: JobInfo, instance: str | None) -> None:
@@ -78,7 +79,7 @@ def _print_one(job: JobInfo, instance: str | None) -> None:
     }
     ranks = [each for each in job.ranks if not instance or each.pod == instances[0].name]
     by_pod, titles = figures.by_pod(ranks), ("GPU(DeviceIndex)", "GPU(DutyCycle)", "GPU_MEMORY(Used/Total)")
-    columns |= figures.gpu_columns([by_pod.get(each.name, ()) for each in instances], *titles)
+    columns |= figures.gpu_columns([by_pod.get(each.name, ()) for each in instances], titles)
     print_table(columns, section="Instances")
     if ranks:
         figures.print_ranks(ranks)
@@ -109,14 +110,14 @@ def execute_node(arguments: Namespace) -> None:
 
     def show() -> None:
         nodes = [node for node in client.nodes(*arguments.words) if arguments.gpu_mode in (None, _mode(node))]
-        gpus = _gpus_by_node(client, nodes)
         if arguments.output != "wide":
-            return print_data(_data(nodes, gpus), arguments.output)
+            return print_data(_data(nodes, _gpus_by_node(client, nodes)), arguments.output)
         if arguments.details or arguments.metric:
+            gpus = _gpus_by_node(client, nodes)
             for node in nodes:
                 _print_details(node, gpus[node.name])
         else:
-            _print_summary(nodes, gpus)
+            _print_summary(nodes, {} if PROGRAM == "arena" else _gpus_by_node(client, nodes))
             print(_RULE)
         return _print_totals(nodes)
 
@@ -157,8 +158,7 @@ def _print_summary(nodes: list[NodeInfo], gpus: dict[str, list[RankUsage]]) -> N
         "GPU(Total)": [node.total_gpus for node in nodes],
         "GPU(Allocated)": [node.allocated_gpus for node in nodes],
     }
-    if PROGRAM != "arena":
-        columns |= _usage_columns([gpus[node.name] for node in nodes])
+    columns |= _usage_columns([gpus.get(node.name, ()) for node in nodes])
     if len(set(map(_mode, nodes))) > 1:
         columns["GPU(Mode)"] = [_mode(node) for node in nodes]
     if any(node.unhealthy_gpus for node in nodes):
@@ -183,11 +183,10 @@ def _print_details(node: NodeInfo, gpus: list[RankUsage]) -> None:
         print_table(columns, section="Instances")
         if gpus:
             columns = {"POD": [each.pod for each in gpus], "RANK": [each.rank for each in gpus]}
-            columns |= figures.gpu_columns([[each] for each in gpus], "GPU", "GPU(Use)", "GPU(Memory)")
+            columns |= figures.gpu_columns([[each] for each in gpus])
             print_table(columns, section="GPUs")
         print(f"\nGPU Summary:\n  Total GPUs:     {node.total_gpus}\n  Allocated GPUs: {node.allocated_gpus}")
-        [usage] = figures.gpu_columns([gpus], "", "use", "memory")["use"]
-        print(f"  Unhealthy GPUs: {node.unhealthy_gpus}\n  GPU usage:      {usage}")
+        print(f"  Unhealthy GPUs: {node.unhealthy_gpus}\n  GPU usage:      {figures.gpu_use(gpus)}")
     print(_RULE)
 
 

@@ -90,7 +90,7 @@ def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | No
         }
         ranks = figures.by_pod(job.ranks)
         titles = ("GPU(IndexId)", "GPU(DutyCycle)", "GPU Memory(Used/Total)")
-        columns |= figures.gpu_columns([ranks.get(each.name, ()) for each in pods], *titles)
+        columns |= figures.gpu_columns([ranks.get(each.name, ()) for each in pods], titles)
         print_table(columns, section="GPUs")
     if job.tensorboard:
         print(f"\nTensorboard:\n  Your tensorboard will be available on:\n  {printable(job.tensorboard)}")

@@ -56,7 +56,7 @@ def print_ranks(ranks: Sequence[RankUsage]) -> None:
         spent = (getattr(each, name) for each in ranks)
         columns[title] = [NONE if seconds is None else f"{seconds * 1000:.1f}ms" for seconds in spent]
     if gpus_among(ranks):
-        columns |= gpu_columns([[each] for each in ranks], "GPU", "GPU(Use)", "GPU(Memory)")
+        columns |= gpu_columns([[each] for each in ranks])
     print_table(columns, section="Ranks")
 
 
@@ -66,19 +66,26 @@ def gpus_among(ranks: Iterable[RankUsage]) -> list[RankUsage]:
 
 
 def gpu_columns(
-    rows: Sequence[Iterable[RankUsage]], index_title: str, use_title: str, memory_title: str
+    rows: Sequence[Iterable[RankUsage]], titles: tuple[str, str, str] = ("GPU", "GPU(Use)", "GPU(Memory)")
 ) -> dict[str, list[object]]:
-    """Return the indexes, mean use and total memory of each row's GPUs. An empty title leaves one out."""
-    columns: dict[str, list[object]] = {index_title: [], use_title: [], memory_title: []}
-    for gpus in map(gpus_among, rows):
-        percents = [each.gpu_percent for each in gpus if each.gpu_percent is not None]
-        used = sum(each.gpu_memory or 0 for each in gpus) / _GIB
-        total = sum(each.gpu_memory_total or 0 for each in gpus) / _GIB
-        columns[index_title].append(",".join(str(each.gpu_index) for each in gpus) or NONE)
-        columns[use_title].append(f"{sum(percents) / len(percents):.0f}%" if percents else NONE)
-        columns[memory_title].append(f"{used:.1f}/{total:.1f}GiB" if gpus else NONE)
-    columns.pop("", None)
-    return columns
+    """Return a table's columns for the indexes, mean use and total memory of each row's GPUs."""
+    gpus, cells = [gpus_among(row) for row in rows], (_gpu_indexes, gpu_use, gpu_memory)
+    return {title: [*map(cell, gpus)] for title, cell in zip(titles, cells, strict=True)}
+
+
+def _gpu_indexes(gpus: Sequence[RankUsage]) -> str:
+    return ",".join(str(each.gpu_index) for each in gpus) or NONE
+
+
+def gpu_use(gpus: Sequence[RankUsage]) -> str:
+    percents = [each.gpu_percent for each in gpus if each.gpu_percent is not None]
+    return f"{sum(percents) / len(percents):.0f}%" if percents else NONE
+
+
+def gpu_memory(gpus: Sequence[RankUsage]) -> str:
+    used = sum(each.gpu_memory or 0 for each in gpus) / _GIB
+    total = sum(each.gpu_memory_total or 0 for each in gpus) / _GIB
+    return f"{used:.1f}/{total:.1f}GiB" if gpus else NONE
 
 
 def gpu_metrics(gpu: RankUsage) -> dict[str, int | None]:
