@@ -157,12 +157,20 @@ def test_the_hugging_face_callback_passes_on_the_trainers_logs_and_total(local):
 
 @pytest.mark.slow
 def test_the_lightning_callback_passes_on_the_modules_logs_and_total(local):
-    start(local, LIGHTNING_EXAMPLE, "--epochs=7", pods=1)
+    tested = """trainer.fit(model, loader)
+    model.test_step = lambda *_: model.log("accuracy", 0.5)
+    lightning.Trainer(accelerator="cpu", callbacks=[RelayCallback()]).test(model, loader)"""
+    shutil.copy(CHECKOUT / "examples/digits.py", local.folder)
+    (local.folder / "train.py").write_text(
+        LIGHTNING_EXAMPLE.read_text().replace("trainer.fit(model, loader)", tested)
+    )
+    start(local, "train.py", "--epochs=7", pods=1)
     finish(local)
     job = local.job()
     assert (job.progress.step, job.progress.total_steps) == (105, 105)
     [(first, higher), (second, lower)] = job.series["loss"]
     assert (first, second, higher > lower) == (50, 100, True)
+    assert job.series["accuracy"] == [(105, 0.5)]
 
 
 RANK_ZERO_ONLY = """\

@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_fini
 from torchrelay.train.lightning.fit import FitPatch
 from torchrelay.train.lightning.internals import pl, requested_checkpoint, require_private_names
 from torchrelay.train.runtime.config import default_directory, seconds, share
+from torchrelay.train.runtime.metrics import log_numbers_among
+from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.save_coordinator import SaveSchedule, save_requested
 
@@ -91,9 +94,13 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         is_tuner = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
-        if stage != "fit" or is_tuner:
+        if stage == "predict" or is_tuner:
             return
         require_private_names(trainer)
+        patches = self._stack.enter_context(Patches())
+        patches.wrap(trainer._logger_connector, log_metrics=partial(self._log, trainer))
+        if stage != "fit":
+            return
         _require_supported(trainer)
         self.enter_phase("load")
         checkpoints = self._checkpoints_of_this_fit()
@@ -105,6 +112,11 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
             checkpoints, requested_checkpoint(trainer), trainer.strategy.root_device
         )
         self._fit = FitPatch(self, trainer, checkpoints, self._schedule, source, self._stack)
+
+    def _log(self, trainer: Any, log_metrics: Any, metrics: Any, *arguments: Any, **options: Any) -> None:
+        # A test may load an earlier checkpoint, whose step would cut the training's series back.
+        log_numbers_among(trainer.global_step if self._fit else None, metrics)
+        log_metrics(metrics, *arguments, **options)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._phase.close()

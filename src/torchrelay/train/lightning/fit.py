@@ -28,7 +28,6 @@ from torchrelay.train.lightning.data import TrainingData
 from torchrelay.train.lightning.internals import pl, unsaved_objects
 from torchrelay.train.lightning.state import CallbackState, OptimizerChanges, RunningMetrics
 from torchrelay.train.runtime.gradients import GradientTracker
-from torchrelay.train.runtime.metrics import log_numbers_among
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import estimate_total, phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import RandomState, derive_seed, draw_seeds, seeded
@@ -91,7 +90,6 @@ class FitPatch:
             (loop.epoch_loop.val_loop, "run", self._validate),
             (loop, "on_advance_end", self._end_epoch),
             (loop, "on_run_end", self._end_training),
-            (trainer._logger_connector, "log_metrics", self._log),
         ]
         patches = self._stack.enter_context(Patches())
         for owner, name, wrapper in wrappers:
@@ -256,10 +254,6 @@ class FitPatch:
             self._gradients.end_step()
         self._has_unsaved_work = True
         progress(self._trainer.global_step)
-
-    def _log(self, log_metrics: Method, metrics: Any, *arguments: Any, **options: Any) -> None:
-        log_numbers_among(self._trainer.global_step, metrics)
-        log_metrics(metrics, *arguments, **options)
 
     def _validate(self, run: Method) -> Any:
         """Run it under seeds of its own: a loader with persistent workers draws only in its first pass."""

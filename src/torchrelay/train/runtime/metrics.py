@@ -43,7 +43,7 @@ def log_at(step: int | None, values: Mapping[str, Any]) -> None:
         writer.add(reporting.current_step() if step is None else int(step), values)
 
 
-def log_numbers_among(step: int, values: Mapping[str, Any]) -> None:
+def log_numbers_among(step: int | None, values: Mapping[str, Any]) -> None:
     """Record what a framework logs, less what is not a number."""
     log_at(step, {name: value for name, value in values.items() if _is_number(value)})
 
@@ -98,11 +98,10 @@ def _start_copy(value: Any) -> tuple[Any, Any]:
     """Return the value, or its copy in pinned memory and the event that says when that is complete."""
     if not isinstance(value, torch.Tensor):
         return value if isinstance(value, Real) else value.item(), None
-    value = value.detach()
     if hasattr(value, "to_local"):  # A DTensor would need a collective for more than this rank's part.
         value = value.to_local()
     if not value.is_cuda:
-        return float(value), None
-    copy, event = value.to("cpu", non_blocking=True), torch.cuda.Event()  # type: ignore[no-untyped-call]
+        return value.item(), None
+    copy, event = value.detach().to("cpu", non_blocking=True), torch.cuda.Event()  # type: ignore[no-untyped-call]
     event.record(torch.cuda.current_stream(value.device))
     return copy, event
