@@ -87,6 +87,20 @@ def test_on_this_machine_initializers_share_a_directory_and_the_sdks_function_st
     assert local.lines("main.py") == ["# mine"]
 
 
+def test_the_logs_of_a_job_whose_initializer_failed_are_the_initializers(local):
+    jobs = (
+        replicated_job("dataset-initializer", ["sh", "-c", "echo no such data; exit 3"]),
+        replicated_job(after=["dataset-initializer"]),
+    )
+    local.apply(
+        as_list(train_job(trainer={"command": ["true"]}), runtime(*jobs, failurePolicy={"maxRestarts": 0}))
+    )
+    assert not local.client.wait("train", timeout=120).succeeded
+    shown = local.cli("logs", "train")
+    assert shown.stdout == "no such data\n"
+    assert "this is the log of pod train-dataset-initializer-0" in shown.stderr
+
+
 def test_a_command_that_is_no_launcher_runs_once_in_its_pod(local):
     trainer = {
         "command": ["python", "-c", "import os; print(os.environ['PET_NPROC_PER_NODE'])"],

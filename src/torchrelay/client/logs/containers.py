@@ -28,6 +28,7 @@ from torchrelay.client.logs.source import (
 from torchrelay.client.lookup import NotStarted, find_container, find_instance, find_same_pod
 from torchrelay.client.streams import interleave
 from torchrelay.dialects.registry import outline
+from torchrelay.model import pod as phases
 from torchrelay.model.errors import NotFound
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.protocol.log_markers import SourceMarker
@@ -46,6 +47,9 @@ def read_one(
     source: JobLogs, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
 ) -> Iterator[bytes]:
     """Yield one container's output. In a supervised job, that of its replica's earlier pods comes first."""
+    if not (instance or container) and (failed := _failed_before_training(job)):
+        source.notify(f"job {job.name} failed before it trained; this is the log of pod {failed.name}")
+        instance = failed.name
     if container in (None, _main_name(job)) and _needs_record(source, job, instance):
         lines = read_lines(source, job, None, None, instance or job.chief_name, None, options)
         texts = (each.stamp + each.text if options.timestamps else each.text for each in lines)
@@ -62,6 +66,13 @@ def read_one(
             raise NotFound(f"job {job.name} has no pods, and its record has no log of {job.chief_name}")
         return
     yield from _read_present(source, job, instance, container, options)
+
+
+def _failed_before_training(job: JobInfo) -> Instance | None:
+    """Return the pod, such as an initializer's, whose failure ended a job that never had a chief."""
+    if not job.finished or job.chief or (job.supervision and job.supervision.attempt):
+        return None
+    return next((each for each in job.instances if not each.trains and each.pod.phase == phases.FAILED), None)
 
 
 def _needs_record(source: JobLogs, job: JobInfo, instance: str | None) -> bool:
