@@ -44,7 +44,10 @@ def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happen
 
 @pytest.fixture
 def measure(tmp_path, monkeypatch):
-    """Gives the progress after happenings by their seconds: a reported step, "optimize" or "print"."""
+    """Gives the progress after happenings by their seconds.
+
+    Each is a reported step, "optimize", "optimize more" with another optimizer, or "print".
+    """
     clock, shared = SimpleNamespace(now=1000), SharedProgress.create(str(tmp_path / "board"))
     monkeypatch.setattr(shared_progress, "monotonic", lambda: clock.now)
     monkeypatch.setattr(
@@ -64,8 +67,10 @@ def measure(tmp_path, monkeypatch):
             clock.now = 1000 + second
             if happening == "print":
                 output.last_output_at = clock.now
-            elif happening == "optimize":
-                shared.count_optimizer_step()
+            elif happening in ("optimize", "optimize more"):
+                shared.timer.on_optimizer_step()
+                if happening == "optimize":
+                    shared.count_optimizer_step()
             else:
                 shared.set_step(happening)
             progress = collector.read([rank], [])
@@ -77,6 +82,11 @@ def measure(tmp_path, monkeypatch):
 def test_a_script_that_reports_once_an_epoch_trains_from_its_first_step(measure):
     assert measure(dict.fromkeys(range(5, 50), "optimize") | {50: 1}).began_at == 5
     assert measure({100: 2}).began_at == 5
+
+
+def test_another_optimizers_step_is_progress_but_no_step(measure):
+    progress = measure({5: "optimize", 7: "optimize more"})
+    assert (progress.optimizer_steps, progress.stepped_at) == (1, 7)
 
 
 def test_a_slow_start_does_not_excuse_a_stall(measure):

@@ -1,4 +1,4 @@
-"""A plain DDP or FSDP2 script that knows nothing of torchrelay, with a rank that can be made slow.
+"""A plain DDP, FSDP2 or tensor-parallel script that knows nothing of torchrelay, with a rank to slow down.
 
 A sleep stands in for most of the GPU's work, so that ranks do not compete for the cores. The slow rank and
 its cause are read at each step from the file that --fault names, as `RANK CAUSE SHARE`.
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--fsdp", action="store_true")
+parser.add_argument("--tp", action="store_true")
 parser.add_argument("--seconds", type=float, default=0.05, help="of a step")
 parser.add_argument("--products", type=int, help="compute this many matrix products, instead of sleeping")
 parser.add_argument("--steps", type=int, default=10**9)
@@ -82,6 +83,12 @@ if arguments.fsdp:
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (model[2], model):
         fully_shard(module, mesh=mesh)
+elif arguments.tp:
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    model.extend([nn.Linear(16, 16), nn.Linear(16, 16)])
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    parallelize_module(model, mesh, {"3": ColwiseParallel(), "4": RowwiseParallel()})
 else:
     model = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

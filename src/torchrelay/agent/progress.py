@@ -24,6 +24,7 @@ class ProgressCollector:
         self._advanced_at: float | None = None
         self._has_stepped = self._reports_seldom = False
         self._longest_pause = 0.0
+        self._optimized_at: dict[int, float] = {}
 
     def read(self, ranks: Sequence[RankProcess], endings: Sequence[RankExit]) -> Progress:
         before = [process.snapshot for process in ranks]
@@ -97,10 +98,12 @@ class ProgressCollector:
         are_reported: bool,
     ) -> None:
         moments = []
-        for old, new, timing in changes:
+        for index, (old, new, timing) in enumerate(changes):
             if (old.step, old.phase_changes) != (new.step, new.phase_changes):
                 moments.append(timing.advanced_at)
-            if not are_reported and old.optimizer_steps != new.optimizer_steps:
+            # Every optimizer's step is progress, though only one optimizer's are counted.
+            if not are_reported and self._optimized_at.get(index, 0) != timing.last_optimizer_step_at:
+                self._optimized_at[index] = timing.last_optimizer_step_at
                 moments.append(timing.last_optimizer_step_at)
             self._has_stepped |= bool(new.optimizer_steps) or new.step not in (None, timing.first_step)
         if moments:

@@ -119,7 +119,6 @@ class SharedProgress:
         self._write_record(_SAVE_FAILURES, step + 1, " ".join(reason.split()).encode(errors="replace"))
 
     def count_optimizer_step(self) -> None:
-        self.timer.on_optimizer_step()
         _COUNT.pack_into(self._memory, _OPTIMIZER_STEPS, self._count(_OPTIMIZER_STEPS) + 1)
 
     def set_phase(self, name: str, limit_seconds: float = 0) -> None:

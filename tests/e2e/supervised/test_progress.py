@@ -82,7 +82,12 @@ def test_a_job_shows_its_progress_and_its_series_outlast_a_crash_and_the_job(bac
 
 @pytest.mark.parametrize(
     ("backend", "script", "cause"),
-    [("local", "", "gc"), ("local", "--fsdp", "data"), ("cluster", "", "compute")],
+    [
+        ("local", "", "gc"),
+        ("local", "--fsdp", "data"),
+        ("local", "--tp", "compute"),
+        ("cluster", "", "compute"),
+    ],
     indirect=["backend"],
 )
 def test_a_slow_rank_of_an_unchanged_script_is_named(backend, script, cause):
@@ -194,11 +199,12 @@ import time, numpy, torch
 from torchrelay.train import Session
 
 model = torch.nn.Linear(1, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-with Session(model=model, optimizer=optimizer) as session:
+optimizer, other = torch.optim.SGD([model.weight], lr=0.1), torch.optim.SGD([model.bias], lr=0.1)
+with Session(model=model, optimizer=optimizer, other=other) as session:
     for epoch in session.epochs(10**6):
         for _ in range(7):
             optimizer.step()
+            other.step()
             session.log(loss=numpy.array([2.0]))
             time.sleep(0.05)
         print("epoch", epoch)

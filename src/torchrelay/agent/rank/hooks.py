@@ -27,6 +27,7 @@ from torchrelay.agent.rank import (
     write_to_pipe,
 )
 from torchrelay.agent.rank.collectives import CollectiveMonitor
+from torchrelay.agent.rank.optimizers import StepDetector
 from torchrelay.agent.rank.profiler import StepProfiler
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgress
@@ -49,7 +50,7 @@ class RankHooks:
         self._directory = RankDirectory(Path(os.environ[PROGRESS_VARIABLE]).parent)
         self._progress = SharedProgress(os.environ[PROGRESS_VARIABLE])
         SharedMemoryTracker(self._directory.scratch).record_creations()
-        self._profiler = StepProfiler(self._directory)
+        self._steps, self._profiler = StepDetector(), StepProfiler(self._directory)
         self._is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1"
         self._rank_pid: int | None = None
         self._worker_pid: int | None = None
@@ -190,8 +191,10 @@ class RankHooks:
             optimizer_module.register_optimizer_step_post_hook(untraced(lambda own, *_: probe.after(own)))
 
     def _on_step(self, optimizer: object) -> None:
-        self._progress.count_optimizer_step()
-        self._profiler.on_optimizer_step(optimizer)
+        self._progress.timer.on_optimizer_step()
+        if self._steps.ends_step(optimizer):
+            self._progress.count_optimizer_step()
+            self._profiler.on_step()
         with suppress(OSError):
             if not self._has_stepped:
                 self._has_stepped = True

@@ -9,6 +9,7 @@ are read once they have passed, so nothing synchronizes.
 from __future__ import annotations
 
 import gc
+import operator
 import os
 import sys
 from _thread import get_ident
@@ -16,20 +17,24 @@ from collections import deque
 from contextlib import suppress
 from functools import wraps
 from time import perf_counter
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Callable, List, Tuple
 
 from torchrelay.agent.rank import RankDirectory
 from torchrelay.protocol.ring_buffer import STEP_SPLITS, RingBuffer, StepSplit
 from torchrelay.protocol.variables import NO_PROFILER_VARIABLE
 
-_DATA, _COMPUTE, _WAITING, _GC, _BETWEEN = range(5)
+_COMPUTE, _BETWEEN, _DATA, _WAITING, _GC = range(5)
+"""Only the first two can be interrupted by a timed call."""
 _COLLECTIVES = (
     "allreduce allreduce_coalesced allgather _allgather_base all_gather_single reduce_scatter "
     "_reduce_scatter_base reduce_scatter_single alltoall alltoall_base all_to_all_single broadcast barrier "
     "reduce gather scatter recv"
 )
-"""The methods of ProcessGroup, in any version of torch. Under NCCL they return no Work to wait for."""
+"""The methods of ProcessGroup, in any version of torch. Under NCCL they return no Work to wait for.
+
+On the CPU they all return one, so they are left alone there.
+"""
 _MAX_MARKS = 8192
 """A step with more, as with a long evaluation in it, is not measured."""
 _MAX_PENDING_STEPS = 16
@@ -44,37 +49,37 @@ class HostClock:
     mark_seconds = 1.5e-6
     lowest_gc_generation = 0
     stream: Any = None
-
-    def now(self) -> Any:
-        return perf_counter()
+    now: Callable[[], Any] = perf_counter
+    difference: Callable[[Any, Any], float] = operator.sub
 
     def has_passed(self, moment: Any) -> bool:
         return True
-
-    def seconds(self, start: Any, end: Any) -> float:
-        return float(end - start)
 
 
 class CudaClock(HostClock):
     mark_seconds = 10e-6
     lowest_gc_generation = 2
 
-    def __init__(self, cuda: Any) -> None:
-        self._cuda = cuda
+    def __init__(self, cuda: Any, on_miss: Callable[[], None]) -> None:
+        self._cuda, self._on_miss = cuda, on_miss
         self.stream = cuda.current_stream()
-
-    def now(self) -> Any:
-        """Return None while a CUDA graph is being captured, which forbids reading events."""
-        if self._cuda.is_current_stream_capturing():
-            return None
-        event = self._cuda.Event(enable_timing=True)
-        event.record(self.stream)
-        return event
+        self.now = self._record_event
+        self.difference = self._elapsed_seconds
 
     def has_passed(self, moment: Any) -> bool:
         return bool(moment.query())
 
-    def seconds(self, start: Any, end: Any) -> float:
+    def _record_event(self) -> Any:
+        """Miss the reading while a CUDA graph is being captured, which forbids reading events."""
+        with suppress(Exception):  # After a device fault, the script's own call is the one to raise it.
+            if not self._cuda.is_current_stream_capturing():
+                event = self._cuda.Event(enable_timing=True)
+                event.record(self.stream)
+                return event
+        self._on_miss()
+        return None
+
+    def _elapsed_seconds(self, end: Any, start: Any) -> float:
         return float(start.elapsed_time(end)) / 1000
 
 
@@ -91,27 +96,16 @@ class StepProfiler:
         self._pending: deque[Marks] = deque(maxlen=_MAX_PENDING_STEPS)
         self._steps_to_skip = 0
         self._thread = 0
-        self._optimizer = 0
-        self._other_optimizers: set[int] = set()
         self._before_gc: int | None = None
 
-    def on_optimizer_step(self, optimizer: object) -> None:
-        if not (self._is_on and self._ends_step(id(optimizer))):
+    def on_step(self) -> None:
+        if not self._is_on:
             return
         try:
             if self._ring or self._start():
                 self._next_step()
         except Exception:
             self._stop()
-
-    def _ends_step(self, optimizer: int) -> bool:
-        """Follow one optimizer of several, and go over to another if that steps twice as often."""
-        if self._optimizer not in (0, optimizer) and optimizer not in self._other_optimizers:
-            self._other_optimizers.add(optimizer)
-            return False
-        self._optimizer = optimizer
-        self._other_optimizers.clear()
-        return True
 
     def _start(self) -> bool:
         torch = self._torch = sys.modules["torch"]
@@ -122,9 +116,11 @@ class StepProfiler:
             self._stop()
             return False
         for kind in (HostClock, CudaClock, StepProfiler):
-            _hide_from_compiler(*(each.__code__ for each in vars(kind).values() if callable(each)))
+            _hide_from_compiler(
+                *(each.__code__ for each in vars(kind).values() if isinstance(each, FunctionType))
+            )
         if torch.cuda.is_initialized():
-            self._clock = CudaClock(torch.cuda)
+            self._clock = CudaClock(torch.cuda, on_miss=self._drop_step)
             with suppress(AttributeError, OSError):  # Older versions of torch do not give it.
                 uuid = torch.cuda.get_device_properties(self._clock.stream.device).uuid
                 self._directory.gpu.write_text(f"GPU-{uuid}")
@@ -134,7 +130,10 @@ class StepProfiler:
             self._time(dist.Reducer, "prepare_for_forward", _COMPUTE)
             self._time(dist, "_broadcast_coalesced", _WAITING)
             self._time(torch._C._distributed_c10d.Work, "wait", _WAITING)
-            for name in _COLLECTIVES.split():
+            functional = sys.modules.get("torch.distributed._functional_collectives")
+            for name in ("wait", "trigger_wait"):  # DTensor's collectives
+                self._time(getattr(functional, "AsyncCollectiveTensor", None), name, _WAITING)
+            for name in _COLLECTIVES.split() if isinstance(self._clock, CudaClock) else ():
                 self._time(dist.ProcessGroup, name, _WAITING)
         self._time_backward()
         gc.callbacks.append(self._on_gc)
@@ -144,6 +143,9 @@ class StepProfiler:
     def _stop(self) -> None:
         """Stop measuring. The marks stay, since a forked process must not free CUDA events."""
         self._is_on = self._is_measuring = False
+
+    def _drop_step(self) -> None:
+        self._is_measuring = False
 
     def _next_step(self) -> None:
         self._thread = get_ident()
@@ -161,34 +163,39 @@ class StepProfiler:
         self._is_measuring &= not self._steps_to_skip
 
     def _write(self, marks: Marks) -> None:
-        spent, batches = [0.0] * 5, 0
-        for (start, activity), (end, following) in zip(marks, marks[1:]):
-            spent[activity] += self._clock.seconds(start, end)
-            batches += following == _DATA and activity != _GC
-        data, compute, waiting, collecting, between = spent
+        spent, batches, seconds = [0.0] * 5, 0, self._clock.difference
+        start, activity = marks[0]
+        for end, following in marks[1:]:
+            spent[activity] += seconds(end, start)
+            if following == _DATA and activity != _GC:
+                batches += 1
+            start, activity = end, following
+        compute, between, data, waiting, collecting = spent
         assert self._ring
         self._ring.append(*StepSplit(data, compute + between, waiting, collecting, between, batches))
         allowed = _BUDGET * max(sum(spent), _SHORTEST_STEP_SECONDS)
         self._steps_to_skip = int(len(marks) * self._clock.mark_seconds / allowed)
 
     def _mark(self, activity: int) -> None:
-        if not self._is_measuring:
-            return
-        try:
-            moment = self._clock.now()
-        except Exception:  # After a device fault, the script's own call is the one to raise it.
-            self._stop()
-            return
-        self._marks.append((moment, activity))
-        self._is_measuring = moment is not None and len(self._marks) < _MAX_MARKS
+        self._is_measuring &= len(self._marks) < _MAX_MARKS
+        if self._is_measuring:
+            self._marks.append((self._clock.now(), activity))
 
     def _begin(self, activity: int) -> bool:
-        """Mark an activity, unless it is part of another or is not the training's own."""
-        is_own = get_ident() == self._thread or self._torch._C._current_graph_task_id() >= 0
-        if not (is_own and self._is_measuring and self._marks[-1][1] in (_COMPUTE, _BETWEEN)):
-            return False
-        self._mark(activity)
-        return True
+        """Mark an activity, unless it is part of another or is not the training's own.
+
+        It runs around every collective, where the caches are cold, so it calls no Python function.
+        """
+        marks, now = self._marks, self._clock.now
+        if (
+            self._is_measuring
+            and 0 < len(marks) < _MAX_MARKS
+            and marks[-1][1] <= _BETWEEN
+            and (get_ident() == self._thread or self._torch._C._current_graph_task_id() >= 0)
+        ):
+            marks.append((now(), activity))
+            return True
+        return False
 
     def _on_gc(self, phase: str, info: dict[str, int]) -> None:
         if phase == "stop":
@@ -205,15 +212,15 @@ class StepProfiler:
         """Count the calls of a function as `activity`. `only` selects them by their first argument."""
         if (function := getattr(owner, name, None)) is None:
             return
-        is_compiling = self._torch.compiler.is_compiling
+        is_compiling, now = self._torch.compiler.is_dynamo_compiling, self._clock.now
 
-        def timed(first: Any, *arguments: Any, **keywords: Any) -> Any:
-            if is_compiling() or (only and not only(first)) or not self._begin(activity):
-                return function(first, *arguments, **keywords)
+        def timed(*arguments: Any, **keywords: Any) -> Any:
+            if is_compiling() or (only and not only(arguments[0])) or not self._begin(activity):
+                return function(*arguments, **keywords)
             try:
-                return function(first, *arguments, **keywords)
+                return function(*arguments, **keywords)
             finally:
-                self._mark(_COMPUTE)
+                self._marks.append((now(), _COMPUTE))
 
         _replace(owner, name, timed)
 

@@ -20,7 +20,7 @@ _SECONDS_FOR_A_TRY = 600.0
 
 _open_phases: list[tuple[str, float]] = []
 _storage_is_down = threading.Event()
-_has_given_total = threading.Event()
+_has_given_total = False
 
 
 @lru_cache(maxsize=1)
@@ -31,17 +31,22 @@ def _shared_progress(process: int) -> SharedProgress | None:
 
 def progress(step: int, total_steps: int | None = None) -> None:
     """Report that `step` steps are done, of `total_steps`. Does nothing in a job that is not supervised."""
+    global _has_given_total
     if shared := _shared_progress(os.getpid()):
         shared.set_step(step)
     if total_steps is not None:
-        _has_given_total.clear()
-        estimate_total(total_steps)
-        _has_given_total.set()
+        _has_given_total = True
+        _report_total(total_steps)
 
 
 def estimate_total(total_steps: float) -> None:
     """Report the step at which the training should end, unless the script has said so itself."""
-    if not _has_given_total.is_set() and (shared := _shared_progress(os.getpid())):
+    if not _has_given_total:
+        _report_total(total_steps)
+
+
+def _report_total(total_steps: float) -> None:
+    if shared := _shared_progress(os.getpid()):
         shared.set_total_steps(int(total_steps) if 0 < total_steps < 2**63 else 0)
 
 
