@@ -1,10 +1,12 @@
 """How soon a slow rank is named, whether healthy jobs raise an alarm, and what measuring costs.
 
-    python -m benchmarks.slow_ranks [trials [COUNT]] [products [COUNT]] [healthy [STEPS]] [cost]
+    python -m benchmarks.slow_ranks [trials [COUNT]] [products [COUNT]] [healthy [STEPS]] [cost [PAIRS]]
 
-All are local jobs of a script that does not import torchrelay. With no arguments it runs every part.
+All are local jobs. With no arguments it runs every part.
 """
 
+import json
+import math
 import random
 import statistics
 import sys
@@ -12,7 +14,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import torch
 
@@ -20,57 +21,11 @@ from benchmarks.backends import local_backend
 from tests.support import CHECKOUT, until
 
 TRAINEE = CHECKOUT / "tests/support/timed_trainee.py"
+PROFILED_JOB = CHECKOUT / "benchmarks/profiled_job.py"
 SCRIPTS = {"DDP": [], "FSDP2": ["--fsdp"]}
 CAUSES = ("compute", "data", "gc")
 STEP_SECONDS, SLOWER, DEADLINE_STEPS = 0.05, 0.1, 50
 HEALTHY_JOBS, HEALTHY_STEP_SECONDS = 4, 0.02
-
-EMPTY_STEPS = """
-import ctypes, gc, inspect, statistics, sys, time, torch, torch.distributed as dist
-from torch.utils.data import dataloader
-from torchrelay import train
-
-as_method = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyInstanceMethod_New", ctypes.pythonapi))
-dist.init_process_group("gloo")
-model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(12)))
-if sys.argv[1] == "FSDP2":
-    from torch.distributed.fsdp import fully_shard
-    for module in (*model, model):
-        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
-else:
-    model = torch.nn.parallel.DistributedDataParallel(model)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-optimizer.step()
-
-# Two processes differ by more than measuring costs, so one process turns it on and off in turn.
-[profiler] = (each.__self__ for each in gc.callbacks if "StepProfiler" in repr(each))
-owners = (torch.autograd, dist, dist.ProcessGroup, dist.Reducer, dist.Work, dataloader._BaseDataLoaderIter)
-wrappers = [
-    (owner, name, each)
-    for owner in owners
-    for name, each in vars(owner).items()
-    if inspect.isfunction(each) and each.__code__.co_filename.endswith("rank/profiler.py")
-]
-methods = [(owner, name, each.__wrapped__) for owner, name, each in wrappers]
-originals = [(owner, name, as_method(f) if inspect.isclass(owner) else f) for owner, name, f in methods]
-times, began = {True: [], False: []}, time.thread_time()
-for step, batch in enumerate(dataloader.DataLoader(torch.zeros(1200, 4))):
-    is_on = step // 6 % 2 == 0
-    loss = model(batch).sum()
-    loss.backward()
-    optimizer.step()
-    if is_on:
-        train.log(loss=loss)
-    if step % 6 > 1:
-        times[is_on].append(time.thread_time() - began)
-    if step % 6 == 5:
-        profiler._is_on, profiler._is_measuring = not is_on, False
-        for owner, name, function in originals if is_on else wrappers:
-            setattr(owner, name, function)
-    began = time.thread_time()
-if dist.get_rank() == 0:
-    print(statistics.mean(times[True]), statistics.mean(times[False]))
-"""
 
 
 class Job:
@@ -168,15 +123,19 @@ def healthy(backend, steps=100_000):
     print(f"\n{len(raised)} alarms in {steps} steps, with logging, evaluations and saves on rank 0.", *raised)
 
 
-def cost(backend):
-    print(f"\nWhat measuring and one logged loss add to a step of 12 layers, against {STEP_SECONDS} s:")
-    script = Path(backend.folder, "empty_steps.py")
-    script.write_text(EMPTY_STEPS)
+def cost(backend, pairs=8000):
+    print(f"\nThe CPU time that measuring and one logged loss add to a step of 12 layers, in {pairs} pairs:")
     for name in SCRIPTS:
-        output = backend.cli("run", "--workers=2", "--retry=0", script, name).stdout
-        on, off = map(float, output.split()[-2:])
+        backend.cli(
+            "run", "--workers=2", "--retry=0", PROFILED_JOB, name, pairs, backend.folder, timeout=None
+        )
+        ranks = [json.loads(each.read_text()) for each in backend.folder.glob(f"{name}-*.json")]
+        added = [statistics.mean(on - off for off, on in pair) * 1e6 for pair in zip(*ranks, strict=True)]
+        mean, error = statistics.mean(added), statistics.stdev(added) / math.sqrt(len(added))
         print(
-            f"  {name:<6} {off * 1e6:.0f} us without, {on * 1e6:.0f} us with: {(on - off) / STEP_SECONDS:.2%}"
+            f"  {name:<6} {mean:.0f} us, within {1.96 * error:.0f} at 95%; "
+            f"median {statistics.median(added):.0f}; {mean / 1e6 / STEP_SECONDS:.2%} of {STEP_SECONDS} s",
+            flush=True,
         )
 
 
