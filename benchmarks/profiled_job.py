@@ -1,4 +1,4 @@
-"""A rank that turns the step profiler on and off at random, and writes each step's CPU time.
+"""A rank that takes pairs of steps, one measured and logged, and writes the CPU time that each of those adds.
 
 Two processes differ by more than measuring costs, and so does one process from second to second. Only
 neighbouring steps can be compared. `benchmarks.slow_ranks` runs this.
@@ -65,20 +65,21 @@ def main(kind, pairs, results):
         loss = model(next(batches)).sum()
         loss.backward()
         optimizer.step()
+        stepped = time.thread_time()
         if logs:
             train.log(loss=loss)
-        return time.thread_time() - began
+        return stepped - began, time.thread_time() - stepped
 
     for _ in range(WARM_UP_STEPS):
         timed_step(logs=True)
-    switch, order, measured = Switch(), random.Random(0), []
+    switch, order, added = Switch(), random.Random(0), []
     for _ in range(int(pairs)):
         seconds = {}
         for is_on in order.sample((False, True), 2):
             switch.set(is_on)
             seconds[is_on] = timed_step(logs=is_on)
-        measured.append((seconds[False], seconds[True]))
-    Path(results, f"{kind}-{dist.get_rank()}.json").write_text(json.dumps(measured))
+        added.append([on - off for off, on in zip(seconds[False], seconds[True], strict=True)])
+    Path(results, f"{kind}-{dist.get_rank()}.json").write_text(json.dumps(added))
     dist.destroy_process_group()
 
 

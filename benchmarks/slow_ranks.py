@@ -124,19 +124,17 @@ def healthy(backend, steps=100_000):
 
 
 def cost(backend, pairs=8000):
-    print(f"\nThe CPU time that measuring and one logged loss add to a step of 12 layers, in {pairs} pairs:")
+    print("\nThe CPU time that measuring and one logged loss add to a step of 12 layers, with 95% intervals:")
     for name in SCRIPTS:
         backend.cli(
             "run", "--workers=2", "--retry=0", PROFILED_JOB, name, pairs, backend.folder, timeout=None
         )
         ranks = [json.loads(each.read_text()) for each in backend.folder.glob(f"{name}-*.json")]
-        added = [statistics.mean(on - off for off, on in pair) * 1e6 for pair in zip(*ranks, strict=True)]
-        mean, error = statistics.mean(added), statistics.stdev(added) / math.sqrt(len(added))
-        print(
-            f"  {name:<6} {mean:.0f} us, within {1.96 * error:.0f} at 95%; "
-            f"median {statistics.median(added):.0f}; {mean / 1e6 / STEP_SECONDS:.2%} of {STEP_SECONDS} s",
-            flush=True,
-        )
+        measuring, logging = torch.tensor(ranks, dtype=torch.float64).mean(0).T * 1e6
+        for part, added in {"measuring": measuring, "logging": logging, "both": measuring + logging}.items():
+            mean, error = added.mean(), 1.96 * added.std() / math.sqrt(pairs)
+            share = mean / 1e6 / STEP_SECONDS
+            print(f"  {name:<6} {part:<10} {mean:.0f} +- {error:.0f} us, {share:.2%} of a step", flush=True)
 
 
 def main(words):
