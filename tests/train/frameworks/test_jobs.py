@@ -173,6 +173,35 @@ def test_the_lightning_callback_passes_on_the_modules_logs_and_total(local):
     assert job.series["accuracy"] == [(105, 0.5)]
 
 
+TWO_OPTIMIZERS = """
+import lightning, torch
+from torchrelay.train.lightning import RelayCallback
+
+class Gan(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.line, self.automatic_optimization = torch.nn.Linear(1, 1), False
+
+    def training_step(self, batch, index):
+        for optimizer in self.optimizers()[: 1 + index % 2]:
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD([each], 0.1) for each in self.parameters()]
+
+trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, logger=False, callbacks=[RelayCallback()])
+trainer.fit(Gan(), torch.utils.data.DataLoader(range(10)))
+"""
+
+
+@pytest.mark.slow
+def test_lightnings_total_counts_every_step_of_manual_optimization(local):
+    (local.folder / "train.py").write_text(TWO_OPTIMIZERS)
+    start(local, "train.py", pods=1)
+    finish(local)
+    assert (local.job().progress.step, local.job().progress.total_steps) == (45, 45)
+
+
 RANK_ZERO_ONLY = """\
 import os, sys
 import accelerate, lightning, pytorch_lightning, torch, torchmetrics, transformers as hf

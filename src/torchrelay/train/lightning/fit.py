@@ -202,7 +202,7 @@ class FitPatch:
 
     def _start_reading(self, start: Method, fetcher: Any) -> None:
         start(fetcher)
-        estimate_total(self._trainer.estimated_stepping_batches)
+        estimate_total(_total_steps(self._trainer))
         if (resume := self._resume) is None:
             self.data.begin_epoch()
             return
@@ -254,6 +254,8 @@ class FitPatch:
             self._gradients.end_step()
         self._has_unsaved_work = True
         progress(self._trainer.global_step)
+        if not self._trainer.lightning_module.automatic_optimization:
+            estimate_total(_total_steps(self._trainer))
 
     def _validate(self, run: Method) -> Any:
         """Run it under seeds of its own: a loader with persistent workers draws only in its first pass."""
@@ -323,6 +325,15 @@ class FitPatch:
         with phase("save"):
             yield write
         self._random.load_state_dict(random)  # A hook of the save may have drawn numbers.
+
+
+def _total_steps(trainer: Any) -> float:
+    """Estimate the last `global_step`. With manual optimization, a batch adds any number of steps to it."""
+    total: float = trainer.estimated_stepping_batches
+    done = trainer.fit_loop.epoch_loop.batch_progress.total.completed
+    if done and trainer.max_epochs > 0 and not trainer.lightning_module.automatic_optimization:
+        total = trainer.num_training_batches * trainer.max_epochs * max(trainer.global_step, 1) / done
+    return min(total, trainer.max_steps) if trainer.max_steps > 0 else total
 
 
 def _must_stop(trainer: Any) -> bool:
