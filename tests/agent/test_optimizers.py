@@ -1,5 +1,7 @@
 """Which optimizer steps count as training steps."""
 
+from itertools import pairwise
+
 import pytest
 
 from torchrelay.agent.rank.optimizers import StepDetector
@@ -26,3 +28,19 @@ def test_one_optimizer_counts(steps, counted):
     assert (
         "".join(name if detector.ends_step(kept.get(name, Optimizer())) else "." for name in steps) == counted
     )
+
+
+@pytest.mark.parametrize(
+    ("steps", "cycles"),
+    [
+        pytest.param("a" * 5, [1, 1, 1, 1], id="one optimizer"),
+        pytest.param("ab" * 5, [2, 2, 2, 2], id="two in turn"),
+        pytest.param("aaaaab" * 4, [1, 1, 1, 1, 2, 6, 6], id="five of a critic, and one of a generator"),
+        pytest.param("abb" * 4, [2, 2, 3, 3], id="the second steps more often"),
+        pytest.param("ab" + "a" * 19, [2, 16, 1, 1], id="the other steps only once"),
+    ],
+)
+def test_a_cycle_has_every_optimizers_turn(steps, cycles):
+    detector, kept = StepDetector(), {name: Optimizer() for name in steps}
+    ends = [at for at, name in enumerate(steps) if detector.ends_step(kept[name]) and detector.ends_cycle]
+    assert [later - earlier for earlier, later in pairwise(ends)] == cycles

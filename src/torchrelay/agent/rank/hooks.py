@@ -194,7 +194,8 @@ class RankHooks:
         self._progress.timer.on_optimizer_step()
         if self._steps.ends_step(optimizer):
             self._progress.count_optimizer_step()
-            self._profiler.on_step()
+            if self._steps.ends_cycle:
+                self._profiler.on_step()
         with suppress(OSError):
             if not self._has_stepped:
                 self._has_stepped = True
