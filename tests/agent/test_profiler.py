@@ -88,6 +88,24 @@ def test_on_a_gpu_times_and_values_are_read_only_once_they_have_passed(local):
     assert local.client.wait("train").series == {"loss": [(step, 7) for step in range(1, 61)]}
 
 
+LOGS_BY_EPOCH = """
+from torchrelay import train
+
+for step in range(1, 5):
+    train.log(early=step, step=step)
+    train.progress(step)
+    if step % 2 == 0:
+        train.log(score=step, step=step // 2)
+"""
+
+
+def test_a_logged_step_does_not_take_the_jobs_step_back(local):
+    Path("train.py").write_text(LOGS_BY_EPOCH)
+    local.cli("run", "--name=train", "train.py")
+    assert local.job().progress.step == 4
+    assert local.job().series == {"early": [(1, 1), (2, 2), (3, 3), (4, 4)], "score": [(2, 2), (4, 4)]}
+
+
 COMPILED = """
 import torch, torch.distributed as dist
 from torch._dynamo.utils import counters

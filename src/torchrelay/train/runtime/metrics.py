@@ -20,13 +20,13 @@ from torchrelay.train.runtime import reporting
 def log(values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **named: Any) -> None:
     """Record numbers, such as `loss=loss`, for `get` and the dashboard. It never waits for the GPU.
 
-    Each is a number or a tensor with one element. They belong to the step that was last reported, and `step`
-    reports one, as `progress` does. Rank 0's are kept, and the last rank's under names that rank 0 lacks.
-    Does nothing in a job that is not supervised.
+    Each is a number or a tensor with one element. They belong to the step that was last reported. `step`
+    reports one, unless `progress` or a Session has reported a later one. Rank 0's numbers are kept, and the
+    last rank's under names that rank 0 lacks. Does nothing in a job that is not supervised.
     """
     if step is not None:
-        reporting.progress(step)
-    log_at(step, {**(values or {}), **named})
+        reporting.advance_to(step)
+    log_at(None, {**(values or {}), **named})
 
 
 def log_at(step: int | None, values: Mapping[str, Any]) -> None:

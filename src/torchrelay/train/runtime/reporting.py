@@ -21,6 +21,7 @@ _SECONDS_FOR_A_TRY = 600.0
 _open_phases: list[tuple[str, float]] = []
 _storage_is_down = threading.Event()
 _has_given_total = False
+_reported_step = 0
 
 
 @lru_cache(maxsize=1)
@@ -31,12 +32,18 @@ def _shared_progress(process: int) -> SharedProgress | None:
 
 def progress(step: int, total_steps: int | None = None) -> None:
     """Report that `step` steps are done, of `total_steps`. Does nothing in a job that is not supervised."""
-    global _has_given_total
+    global _has_given_total, _reported_step
     if shared := _shared_progress(os.getpid()):
-        shared.set_step(step)
+        shared.set_step(_reported_step := int(step))
     if total_steps is not None:
         _has_given_total = True
         _report_total(total_steps)
+
+
+def advance_to(step: int) -> None:
+    """Report a logged step, unless `progress` has reported a later one. It may be an epoch's number."""
+    if shared := _shared_progress(os.getpid()):
+        shared.set_step(max(int(step), _reported_step))
 
 
 def estimate_total(total_steps: float) -> None:
