@@ -173,7 +173,7 @@ def _supervision_fields(state: Supervision) -> dict[str, str]:
     fields = {
         "Attempt": attempt and f"{attempt.number}, world size {attempt.world_size}",
         "Start": attempt and (f"cold: {attempt.cold_reason}" if attempt.cold_reason else "warm"),
-        "Step": state.step is not None and str(state.step),
+        "HighestStep": state.step is not None and str(state.step),
         "SavedStep": state.saved_step is not None and str(state.saved_step),
         "Checkpoint": _checkpoint(state),
         "SaveFailure": state.save_failure and state.save_failure.message,
