@@ -51,6 +51,7 @@ class Job:
 @contextmanager
 def training(backend, name, ranks, *flags):
     job = Job(backend, name)
+    job.journal.unlink(missing_ok=True)  # An earlier job of this name has left its steps there.
     files = [f"--fault={job.fault}", f"--journal={job.journal}"]
     backend.cli("run", "--detach", f"--name={name}", f"--workers={ranks}", TRAINEE, *files, *flags)
     try:
