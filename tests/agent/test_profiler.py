@@ -2,12 +2,14 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.support import until
 from tests.support.nvml import build_nvml
 from torchrelay import train
+from torchrelay.agent.rank.profiler import StepProfiler
 
 # The GPU runs what it is given in order, on a timeline of its own, while the host runs ahead.
 ON_A_STAND_IN_GPU = """
@@ -86,6 +88,18 @@ def test_on_a_gpu_times_and_values_are_read_only_once_they_have_passed(local):
     assert (rank.gpu_index, rank.gpu_percent) == (1, 20)
     local.open_gate("finish")
     assert local.client.wait("train").series == {"loss": [(step, 7) for step in range(1, 61)]}
+
+
+@pytest.mark.parametrize(("collections", "measured"), [(0, 12), (120, 12), (200, 6), (400, 4)])
+def test_steps_are_sampled_only_where_timing_their_collections_costs_too_much(collections, measured):
+    profiler = StepProfiler(None)
+    profiler._ring, profiler._clock.now = mock.Mock(), lambda: 0.0
+    profiler.on_step()
+    for _ in range(12):
+        for phase in ("start", "stop") * collections:
+            profiler._on_gc(phase, {"generation": 0})
+        profiler.on_step()
+    assert profiler._ring.append.call_count == measured
 
 
 LOGS_BY_EPOCH = """

@@ -46,7 +46,8 @@ Marks = List[Tuple[Any, int]]
 
 
 class HostClock:
-    mark_seconds = 1.5e-6
+    mark_seconds, gc_mark_seconds = 1.5e-6, 0.5e-6
+    """What a mark costs. One of a collection needs no wrapper."""
     lowest_gc_generation = 0
     stream: Any = None
     now: Callable[[], Any] = perf_counter
@@ -57,7 +58,7 @@ class HostClock:
 
 
 class CudaClock(HostClock):
-    mark_seconds = 10e-6
+    mark_seconds = gc_mark_seconds = 10e-6
     lowest_gc_generation = 2
 
     def __init__(self, cuda: Any, on_miss: Callable[[], None]) -> None:
@@ -163,18 +164,21 @@ class StepProfiler:
         self._is_measuring &= not self._steps_to_skip
 
     def _write(self, marks: Marks) -> None:
-        spent, batches, seconds = [0.0] * 5, 0, self._clock.difference
+        clock = self._clock
+        spent, batches, gc_marks, seconds = [0.0] * 5, 0, 0, clock.difference
         start, activity = marks[0]
         for end, following in marks[1:]:
             spent[activity] += seconds(end, start)
-            if following == _DATA and activity != _GC:
+            if activity == _GC:
+                gc_marks += 2
+            elif following == _DATA:
                 batches += 1
             start, activity = end, following
         compute, between, data, waiting, collecting = spent
         assert self._ring
         self._ring.append(*StepSplit(data, compute + between, waiting, collecting, between, batches))
-        allowed = _BUDGET * max(sum(spent), _SHORTEST_STEP_SECONDS)
-        self._steps_to_skip = int(len(marks) * self._clock.mark_seconds / allowed)
+        cost = (len(marks) - gc_marks) * clock.mark_seconds + gc_marks * clock.gc_mark_seconds
+        self._steps_to_skip = int(cost / (_BUDGET * max(sum(spent), _SHORTEST_STEP_SECONDS)))
 
     def _mark(self, activity: int) -> None:
         self._is_measuring &= len(self._marks) < _MAX_MARKS
